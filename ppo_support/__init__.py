@@ -1,0 +1,1 @@
+"""What a reader may skip: the plumbing around the algorithm in ppo_demo.py."""
