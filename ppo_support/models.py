@@ -19,7 +19,7 @@ from critic import Critic
 from ppo_support.errors import UserError, explained
 from ppo_support.options import Options
 from ppo_support.packing import speed_up
-from ppo_support.precision import MasterWeights, place
+from ppo_support.precision import MasterWeights, keep_freed_memory, place
 from ppo_support.report import say
 from ppo_support.static_decoder import StaticDecoder
 from ppo_support.storage import replacing
@@ -86,6 +86,8 @@ def load_models(options: Options, task: Task, with_critic: bool = True) -> Model
         actor.decoder = StaticDecoder(actor.model)
     elif options.compile:
         say("--compile does not suit this model, which decodes without it.")
+    if task.device.type == "cpu":
+        keep_freed_memory()
     return Models(actor, reference, critic, weights, adapter)
 
 

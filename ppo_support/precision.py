@@ -1,6 +1,8 @@
 """The device, and computing in bfloat16 while weights and gradient sums stay in float32."""
 
+import ctypes
 import os
+import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -33,6 +35,13 @@ def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
         has_instructions = any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
         native = has_instructions and torch.backends.mkldnn.is_available()
     return torch.bfloat16 if precision == "bf16" or (precision == "auto" and native) else torch.float32
+
+
+def keep_freed_memory() -> None:
+    """glibc returns large freed blocks to the system, and faulting them in again takes a tenth of a CPU step."""
+    if platform.libc_ver()[0] == "glibc":
+        for threshold in (-1, -3):  # M_TRIM_THRESHOLD and M_MMAP_THRESHOLD
+            ctypes.CDLL(None).mallopt(threshold, 2**31 - 1)
 
 
 def place(model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:

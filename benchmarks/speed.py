@@ -1,0 +1,113 @@
+"""Seconds per step and peak memory, of this project and of TRL 1.12's PPOTrainer, on the same work.
+
+    pip install trl==1.12.0
+    python -m benchmarks.speed                 # the CPU rows of docs/performance.md
+    python -m benchmarks.speed qwen            # for a GPU; needs no network
+    python -m benchmarks.speed chat --alone --lora-rank 16      # other options go to ppo_demo.py
+
+Each side runs in a process of its own: one step to warm up, then the timed ones.
+"""
+
+import argparse
+import contextlib
+import io
+import json
+import tempfile
+from dataclasses import asdict, replace
+from pathlib import Path
+from statistics import mean
+from typing import Any
+
+import torch
+
+import ppo_demo
+from actor import Actor
+from benchmarks.measure import Stopwatch, in_new_process, peak_gb, quiet
+from benchmarks.trl_ppo import run_trl
+from benchmarks.workloads import QWEN_SHAPE, WORKS, build_qwen_shape, make_prompts
+from ppo_support.options import Options, flag, parse_options
+from ppo_support.run import Run
+from reward import RewardModel
+
+PHASES = ("sampling", "scorer", "update")
+
+
+def run_ours(options: Options) -> list[dict[str, float]]:
+    """The demo's own loop, with a stopwatch around its parts."""
+    clock, rows, log = Stopwatch(), [], Run.log
+    clock.watch(Actor, "generate", "sampling")
+    clock.watch(RewardModel, "score", "scorer")
+    clock.watch(ppo_demo.Learner, "update", "update")
+
+    def log_phases(run: Run, metrics: dict[str, float]) -> None:
+        log(run, metrics)
+        rows.append(dict(clock))
+        clock.clear()
+
+    Run.log = log_phases  # type: ignore[method-assign,assignment]
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+        ppo_demo.train(options)
+    logged = map(json.loads, Path(options.out, "metrics.jsonl").read_text().splitlines())
+    return [row | metrics | {"peak_gb": peak_gb()} for row, metrics in zip(rows, logged, strict=True)]
+
+
+def best_micro_batch(options: Options) -> int:
+    """Times TRL's update on one minibatch: whole, in halves and in quarters."""
+    rows = options.batch_size // options.minibatches
+    sizes = [rows // 4, rows // 4, rows // 2, rows]  # the first warms up
+    steps = in_new_process(run_trl, replace(options, batch_size=rows, epochs=1, minibatches=1), sizes)
+    seconds = {size: step["update"] for size, step in zip(sizes, steps, strict=True)}
+    print("  TRL's update by micro-batch size:", ", ".join(f"{n}: {s:.1f} s" for n, s in seconds.items()))
+    return min(seconds, key=seconds.__getitem__)
+
+
+def report(name: str, steps: list[dict[str, float]]) -> tuple[float, float]:
+    average = {key: mean(step[key] for step in steps) for key in ("seconds", "response_tokens", *PHASES)}
+    phases = {phase: average[phase] for phase in PHASES}
+    phases["other passes"] = average["seconds"] - sum(phases.values())
+    print(
+        f"  {name:9} {average['seconds']:6.1f} s a step, peak {steps[-1]['peak_gb']:.2f} GB, "
+        f"{average['response_tokens']:.0f} tokens a response; "
+        + ", ".join(f"{phase} {seconds:.1f}" for phase, seconds in phases.items()),
+        flush=True,
+    )
+    return average["seconds"], steps[-1]["peak_gb"]
+
+
+def compare(name: str, arguments: Any, extra: list[str], folder: Path) -> None:
+    work = asdict(WORKS[name])
+    print(f"{name}: {WORKS[name]} {' '.join(extra)}", flush=True)
+    if work["model"] == QWEN_SHAPE:
+        work["model"], work["reward"] = in_new_process(build_qwen_shape, folder)
+    prompts = make_prompts(work["prompts"], work["batch_size"] // work["samples_per_prompt"], arguments.seed)
+    work["prompts"] = work["eval_prompts"] = folder / "prompts.json"
+    work["prompts"].write_text(json.dumps(prompts))
+    work |= {"steps": 1 + arguments.steps, "eval_every": 0, "save_every": 0, "out": folder / "ours"}
+    options = parse_options([f"{flag(key)}={value}" for key, value in work.items()] + extra)
+
+    seconds, memory = report("Plain PPO", in_new_process(run_ours, options)[1:])
+    if not arguments.alone:
+        options = replace(options, out=str(folder / "trl"))
+        micro = arguments.trl_micro_batch or best_micro_batch(options)
+        trl_seconds, trl_memory = report("TRL", in_new_process(run_trl, options, [micro] * options.steps)[1:])
+        ratios = f"{trl_seconds / seconds:.2f}x as fast, in {memory / trl_memory:.0%} of the memory"
+        print(f"  {ratios} (TRL's micro-batch: {micro})", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("works", nargs="*", help=f"any of {', '.join(WORKS)}")
+    parser.add_argument("--steps", type=int, default=1, help="timed steps")
+    parser.add_argument("--seed", type=int, default=0, help="of the prompts")
+    parser.add_argument("--trl-micro-batch", type=int, help="skips the search for TRL's best size")
+    parser.add_argument("--alone", action="store_true", help="without TRL")
+    arguments, extra = parser.parse_known_args()
+    quiet()
+    on_cpu = [name for name in WORKS if name != "qwen"]
+    for name in arguments.works or (["qwen"] if torch.cuda.is_available() else on_cpu):
+        with tempfile.TemporaryDirectory() as folder:
+            compare(name, arguments, extra, Path(folder))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,195 @@
+import math
+import statistics
+from dataclasses import replace
+
+import pytest
+import torch
+
+import ppo_demo
+import tiny
+from ppo_demo import PPO, gae, kl_penalized_rewards, policy_loss, value_loss, whiten
+from ppo_support.batching import Batch, minibatches, split_by_budget
+from ppo_support.errors import UserError
+from ppo_support.models import load_models
+from ppo_support.options import Options
+from ppo_support.task import Task
+from tiny import close
+
+
+def build(settings, **changes):
+    options = tiny.options(**settings | changes)
+    return PPO(load_models(options, Task(options)), options)
+
+
+def gradients_of_one_step(ppo, batch):
+    """The metrics, and every gradient as the optimizers receive it."""
+    seen = []
+    for learner in ppo.learners.values():
+        learner.optimizer.register_step_pre_hook(
+            lambda optimizer, *_: seen.extend(p.grad.flatten().clone() for p in optimizer.param_groups[0]["params"])
+        )
+    torch.manual_seed(0)
+    return ppo.learn(batch, 1), torch.cat(seen)
+
+
+def random_case(seed):
+    torch.manual_seed(seed)
+    mask = torch.arange(7) < torch.randint(1, 8, (5, 1))
+    return mask, *torch.randn(3, 5, 7).where(mask, torch.nan)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_gae_equals_its_definition_as_a_sum(seed):
+    mask, rewards, values, _ = random_case(seed)
+    gamma, lam = torch.rand(2).tolist()
+    expected = torch.zeros(mask.shape)
+    for row, length in enumerate(mask.sum(1).tolist()):
+        v = [*values[row, :length].tolist(), 0.0]
+        deltas = [rewards[row, t] + gamma * v[t + 1] - v[t] for t in range(length)]
+        for t in range(length):
+            expected[row, t] = sum((gamma * lam) ** k * delta for k, delta in enumerate(deltas[t:]))
+    close(gae(rewards, values, mask, gamma, lam), (expected, (expected + values).nan_to_num()))
+
+
+def test_the_score_lands_on_the_last_action():
+    mask, zeros = torch.tensor([[1, 1, 1], [1, 0, 0]]), torch.zeros(2, 3)
+    close(gae(kl_penalized_rewards(torch.ones(2), zeros, zeros, mask, 0.1), zeros, mask, 1, 1)[1], mask.float())
+    rewards = kl_penalized_rewards(torch.tensor([5.0, 7.0]), zeros - 1, zeros - 3, mask, 0.25)
+    assert rewards.tolist() == [[-0.5, -0.5, 4.5], [6.5, 0, 0]]
+
+
+@pytest.mark.parametrize(
+    ("ratio", "advantage", "loss", "slope"),
+    [(1.1, 2, -2.2, -2.2), (1.5, 2, -2.4, 0), (0.5, 2, -1, -1), (1.5, -2, 3, 3), (0.5, -2, 1.6, 0)],
+)
+def test_policy_loss_by_hand(ratio, advantage, loss, slope):
+    log_prob, one = torch.tensor([[math.log(ratio)]], requires_grad=True), torch.ones(1, 1)
+    actual, clipped = policy_loss(log_prob, 0 * one, advantage * one, one)
+    assert (actual.item(), torch.autograd.grad(actual, log_prob)[0].item()) == pytest.approx((loss, slope))
+    assert clipped == (slope == 0)
+
+
+@pytest.mark.parametrize(("value", "loss"), [(0.1, 0.405), (0.9, 0.32), (-1.0, 2.0), (3.0, 2.0)])
+def test_value_loss_by_hand(value, loss):
+    one = torch.ones(1, 1)
+    assert value_loss(value * one, 0 * one, one, one).item() == pytest.approx(loss)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_nan_in_padding_changes_nothing(seed):
+    def results(mask, new, old, target):
+        new.requires_grad_()
+        loss = policy_loss(new, old, target, mask)[0] + value_loss(new, old, target, mask)
+        rewards = kl_penalized_rewards(torch.ones(5), new, old, mask, 0.1)
+        return loss, torch.autograd.grad(loss, new)[0], rewards, whiten(target, mask)
+
+    mask, *tensors = random_case(seed)
+    close(results(mask, *(t.clone() for t in tensors)), results(mask, *(t.nan_to_num() for t in tensors)))
+
+
+def test_whitening():
+    mask, values, _, _ = random_case(0)
+    whitened = whiten(values * 7 + 100, mask)[mask]
+    assert (whitened.mean().item(), whitened.var(correction=0).item()) == pytest.approx((0, 1), abs=1e-4)
+    assert not whiten(torch.full((5, 7), 3.0), mask).any()
+    assert whiten(torch.tensor([[3.0]]), torch.ones(1, 1)) == 0
+
+
+def test_scores_are_clipped_then_scaled_then_penalized():
+    options, state, seen = Options(score_clip=1.0, scale_scores=True, unfinished_penalty=2.0), {}, []
+    for seed in range(3):
+        episodes = tiny.episodes(seed=seed)
+        seen += (clipped := [min(max(e.score, -1), 1) for e in episodes])
+        expected = [s / statistics.pstdev(seen) - 2 * (not e.finished) for s, e in zip(clipped, episodes, strict=True)]
+        close(ppo_demo.shaped_scores(episodes, options, state), torch.tensor(expected))
+    assert ppo_demo.shaped_scores(episodes[:1], Options(scale_scores=True), {}).isfinite().all()
+
+
+def test_adaptive_kl_and_schedules():
+    assert [ppo_demo.adapted_kl_coef(1.0, kl, 10) for kl in (0, 10, 11, 99)] == pytest.approx([0.98, 1, 1.01, 1.02])
+    expected = {"constant": [1, 1, 1], "linear": [1, 2 / 3, 1 / 3], "cosine": [1, 0.75, 0.25]}
+    for schedule, falling in expected.items():
+        options = Options(steps=5, warmup_steps=2, schedule=schedule)
+        assert [ppo_demo.lr_scale(step, options) for step in range(1, 6)] == pytest.approx([0.5, 1, *falling])
+
+
+def test_each_model_has_its_own_rate_and_clipped_gradient(settings):
+    ppo = build(settings, lr=1e-3, critic_lr=1e-2, epochs=1, minibatches=1, max_grad_norm=0.01, warmup_steps=2)
+    before = ppo.actor.model.lm_head.weight.detach().clone()
+    assert gradients_of_one_step(ppo, tiny.batch())[1].norm() == pytest.approx(0.01 * math.sqrt(2), rel=1e-3)
+    assert (ppo.actor.model.lm_head.weight - before).abs().max().item() == pytest.approx(5e-4, rel=0.01)
+    assert ppo.critic.value_head.weight.abs().max().item() == pytest.approx(5e-3, rel=0.01)
+    assert torch.equal(ppo.reference.model.lm_head.weight, before)
+
+
+def test_micro_batches_and_extra_padding_change_nothing(settings):
+    batch, pad = tiny.batch([(3, 2), (6, 9), (2, 4), (9, 9)]), torch.nn.functional.pad
+    wider = Batch(
+        batch.episodes, pad(batch.sequences, (3, 2)), pad(batch.attention_mask, (3, 2)), pad(batch.action_mask, (0, 2))
+    )
+    metrics, gradients = gradients_of_one_step(build(settings), batch)
+    for budget, same in [(1, batch), (25, batch), (4096, wider)]:
+        other_metrics, other_gradients = gradients_of_one_step(build(settings, micro_batch_tokens=budget), same)
+        assert other_metrics == pytest.approx(metrics, abs=1e-4)
+        close(other_gradients, gradients)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_batches_hold_every_row_once_and_keep_the_budget(seed):
+    torch.manual_seed(seed)
+    batch = tiny.batch(torch.randint(1, 30, (12, 2)).tolist())
+    parts = split_by_budget(batch.episodes, 120, unit=2)
+    assert sorted(sum(parts, [])) == list(range(12))
+    assert all(batch.select(rows).sequences.numel() <= 120 or len(rows) == 2 for rows in parts)
+    orders = [[batch.episodes.index(e) for e in part.episodes] for part in minibatches(batch, 4, group=4, unit=2)]
+    assert sorted(sum(orders, [])) == list(range(12)) and [len(order) for order in orders] == [4, 4, 2, 2]
+    assert all(a % 2 == 0 and b == a + 1 for order in orders for a, b in zip(order[::2], order[1::2], strict=True))
+
+
+@pytest.mark.parametrize("rows", [1, 4])
+def test_immediate_eos_and_equal_rewards(settings, rows):
+    episodes = [replace(e, response_ids=[tiny.EOS], score=1.0) for e in tiny.episodes()[:rows]]
+    metrics, gradients = gradients_of_one_step(build(settings, minibatches=1), Batch.of(episodes, "cpu"))
+    assert metrics["response_tokens"] == 1 and gradients.isfinite().all()
+    assert all(map(math.isfinite, metrics.values()))
+
+
+def test_first_ratio_is_one_and_first_kl_zero_despite_dropout(settings, tmp_path):
+    model = tiny.save(tmp_path / "gpt2", tiny.language_model("gpt2", resid_pdrop=0.5, attn_pdrop=0.5))
+    ppo = build(settings, model=model, epochs=1, minibatches=1, clip=1e-5, temperature=0.7)
+    ppo.actor.train()
+    metrics = ppo.learn(tiny.batch(), 1)
+    assert metrics["kl"] == 0 and metrics["clip_fraction"] == 0
+
+
+@pytest.mark.parametrize("fault", ["loss", "gradient"])
+def test_what_is_not_finite_never_reaches_the_weights(settings, fault):
+    ppo, batch = build(settings), tiny.batch()
+    if fault == "loss":
+        batch.episodes[0].score = math.inf
+    else:
+        ppo.actor.model.lm_head.weight.register_hook(lambda gradient: gradient * math.nan)
+    with pytest.raises(UserError, match="not finite"):
+        ppo.learn(batch, 1)
+    close(ppo.actor.state_dict(), ppo.reference.state_dict(), 0)
+
+
+def test_small_updates_survive_bfloat16(settings, tmp_path):
+    model, batch = tiny.save(tmp_path / "bf16", tiny.language_model(num_hidden_layers=1).bfloat16()), tiny.batch()
+
+    def distance(precision):
+        ppo = build(settings, model=model, precision=precision, lr=1e-6, critic_lr=0, epochs=100, minibatches=1)
+        masters = ppo.learners["actor"].weights.float32
+        before = torch.nn.utils.parameters_to_vector(masters)
+        ppo.learn(batch, 1)
+        close(ppo.actor.model.lm_head.weight, masters[-1].to(ppo.actor.model.dtype), 0)
+        return (torch.nn.utils.parameters_to_vector(masters) - before).abs().mean().item()
+
+    assert distance("bf16") == pytest.approx(expected := distance("fp32"), rel=0.05) and expected > 5e-5
+
+
+def test_micro_batch_gradients_add_up_in_float32(settings):
+    weight = build(settings, precision="bf16").actor.model.lm_head.weight
+    for scale in (1.0, 2**-12):
+        (weight.sum() * scale).backward()
+    assert weight.dtype == torch.bfloat16 and (weight.grad == 1 + 2**-12).all()

@@ -1,0 +1,133 @@
+import math
+import shutil
+
+import pytest
+import torch
+
+import tiny
+from examples import bare_loop, gsm8k_reward
+from examples.p3o import P3O, P3OOptions, Pairs
+from ppo_support.errors import UserError
+from ppo_support.models import load_models
+from ppo_support.task import Task
+from test_algorithm import gradients_of_one_step
+
+
+@pytest.mark.parametrize(
+    ("completion", "answer", "expected"),
+    [
+        ("So she has $1,200.00.", "2 * 600\n#### 1200", 1),
+        ("First 72, then 7", "#### 72", 0),
+        ("It is -$3", "#### -3", 1),
+        ("pages 5-3", "#### -3", 0),
+        ("about .5", "#### 5", 0),
+        ("no idea", "none", 0),
+        ([{"role": "assistant", "content": "18"}], 18, 1),
+    ],
+)
+def test_gsm8k_reward(completion, answer, expected):
+    assert gsm8k_reward.reward(completions=[completion], answer=[answer], prompts=["?"]) == [expected]
+
+
+def test_gsm8k_reward_in_a_run(settings, tmp_path):
+    prompts = tiny.write_jsonl(tmp_path / "sums.jsonl", [{"question": f"{i}?", "answer": f"#### {i}"} for i in range(9)])
+    changes = {"prompts": prompts, "prompt_field": "question", "reward": f"{gsm8k_reward.__file__}:reward"}
+    assert 0 < max(row["reward"] for row in tiny.log(tiny.run(**settings | changes | {"batch_size": 64}))) < 1
+
+
+def test_the_bare_loop_learns(files):
+    history = bare_loop.train(str(files / "model"), str(files / "scorer"), 2)
+    assert len(history) == 2 and all(map(math.isfinite, history))
+
+
+def p3o(settings, **changes):
+    options = tiny.options(P3OOptions, **settings | {"critic_lr": None} | changes)
+    return P3O(load_models(options, Task(options), with_critic=False), options)
+
+
+def loss_by_definition(log_probs, pairs, options):
+    eps, c, pair_terms, total = options.clip, options.weight_clip, [], 0
+    for i in range(0, len(log_probs), 2):
+        (h1, h2), (old1, old2) = ((p - pairs.ref_log_probs)[i : i + 2].sum(1) for p in (log_probs, pairs.old_log_probs))
+        advantage = (pairs.scores[i] - pairs.scores[i + 1] - options.kl_coef * (h1 - h2)).item()
+        weight = min(max(math.exp((h1 - old1 + h2 - old2).item()), 1 / c), c)
+        pair_terms.append((i, advantage, weight, h1 - h2, old1 - old2))
+    scale = torch.tensor([term[1] for term in pair_terms]).std() if options.scale_advantage else 1
+    for i, advantage, weight, d, old_d in pair_terms:
+        terms = [(-1, d, old_d)]
+        if options.clipping == "token":
+            tokens = [(row, t) for row in (i, i + 1) for t in range(len(pairs.episodes[row].response_ids))]
+            terms = [(1 if row % 2 else -1, log_probs[row, t], pairs.old_log_probs[row, t]) for row, t in tokens]
+        for sign, new, old in terms:
+            slope = sign * advantage / scale * weight
+            total += max(slope * new, slope * min(max(new, old - eps), old + eps))
+    by_tokens = options.clipping == "token" or options.token_average
+    return total / (pairs.action_mask.sum() if by_tokens else 2 * len(pair_terms))
+
+
+@pytest.mark.parametrize("variant", [{}, {"clipping": "token"}, {"token_average": True}, {"scale_advantage": True}])
+def test_p3o_losses_match_their_definition(settings, variant):
+    algorithm = p3o(settings, kl_coef=0.3, weight_clip=1.5, **variant)
+    batch = tiny.batch([(3, 2), (3, 7), (5, 4), (5, 4), (2, 1), (2, 9), (4, 3), (4, 2)])
+    log_probs = algorithm.actor(*batch.model_inputs())
+    old, reference = log_probs.detach() + torch.randn(2, *log_probs.shape) * 0.2 * batch.action_mask
+    pairs = Pairs(**vars(batch), old_log_probs=old, ref_log_probs=reference, scores=torch.randn(8))
+    actual, figures = algorithm.loss(pairs, algorithm.advantage_scale(pairs), pairs)
+    expected = loss_by_definition(log_probs, pairs, algorithm.options)
+    assert 0 < figures["clip_fraction"] < 1
+    tiny.close(actual, expected)
+    tiny.close(tiny.gradient(actual, algorithm.actor), tiny.gradient(expected, algorithm.actor))
+    whole, parts = (gradients_of_one_step(p3o(settings, micro_batch_tokens=n, **variant), batch) for n in (999, 1))
+    tiny.close(whole[1], parts[1], 1e-3)
+
+
+def test_p3o_runs_with_lora_and_resumes(settings):
+    out = tiny.run(P3OOptions, P3O, **settings | {"critic_lr": None})
+    tiny.run(P3OOptions, P3O, resume=True, out=out, steps=3)
+    assert len(tiny.log(out)) == 3 and (out / "adapter").is_dir()
+    with pytest.raises(UserError, match="no --critic-lr"):
+        tiny.options(P3OOptions, **settings)
+
+
+COPIED = {
+    "logprobs.py": """
+        from logprobs import log_probs_from_logits
+        assert torch.allclose(log_probs_from_logits(torch.zeros(1, 3, 8), ids).exp(), torch.tensor(1 / 8))""",
+    "critic.py": """
+        from critic import Critic
+        assert Critic.from_pretrained(model)(ids, ids > 0, 2).tolist() == [[0, 0]]""",
+    "reward.py": """
+        from reward import RewardModel
+        assert RewardModel.from_pretrained(scorer).score(["a", "a"], ["b", "c"]).diff().abs() > 0""",
+    "actor.py logprobs.py": """
+        from actor import Actor
+        actor = Actor.from_pretrained(model)
+        sequences, mask, actions = actor.generate(ids, ids > 0, max_new_tokens=4)
+        before, optimizer = actor.model.lm_head.weight.clone(), torch.optim.AdamW(actor.parameters(), 1e-6)
+        for _ in range(100):  # from a bfloat16 checkpoint, each step should move a weight by about 1e-6
+            optimizer.zero_grad()
+            actor(sequences, mask, actions.shape[1]).sum().backward()
+            optimizer.step()
+        assert 9e-5 < (actor.model.lm_head.weight - before).abs().mean() < 11e-5""",
+}
+IN_EACH_FOLDER = """
+import os, sys, textwrap, torch
+model, scorer, ids = sys.argv[1], sys.argv[2], torch.tensor([[5, 6, 7]])
+for folder in sys.argv[3:]:
+    sys.path.insert(0, folder)
+    exec(textwrap.dedent(open(folder + "/use").read()))
+    ours = [name for name in ("actor", "critic", "reward", "logprobs", "ppo_support") if name in sys.modules]
+    assert all(os.path.dirname(sys.modules.pop(name).__file__) == folder for name in ours)
+    sys.path.remove(folder)
+"""
+
+
+def test_each_model_file_works_when_copied_alone(files, tmp_path):
+    folders = [tmp_path / str(i) for i in range(len(COPIED))]
+    for folder, (names, use) in zip(folders, COPIED.items(), strict=True):
+        folder.mkdir()
+        (folder / "use").write_text(use)
+        for name in names.split():
+            shutil.copy(tiny.ROOT / name, folder)
+    model = tiny.save(tmp_path / "bf16", tiny.language_model().bfloat16())
+    assert tiny.python("-I", "-c", IN_EACH_FOLDER, model, files / "scorer", *folders, cwd=tmp_path).stdout == ""
