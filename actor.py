@@ -201,7 +201,7 @@ def has_linear_head(model: Any) -> bool:
         head_inputs.append(inputs[0])
         return torch.zeros_like(output) + planted
 
-    with head.register_forward_hook(plant):
+    with head.register_forward_hook(plant, prepend=True):
         logits = model(input_ids=tokens, use_cache=False).logits[0, -1]
     hidden = getattr(model.get_decoder()(input_ids=tokens, use_cache=False), "last_hidden_state", None)
     unchanged = torch.equal(logits.float(), planted.float())

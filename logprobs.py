@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-CPU_CHUNK, GPU_CHUNK = 2048, 8192  # vocabulary entries at a time; the CPU's stays in its cache
+CPU_CHUNK, GPU_CHUNK = 1024, 8192  # vocabulary entries at a time; the CPU's stays in its cache
 FLOOR = -1e30  # stands in for minus infinity, whose product with a zero probability is NaN
 
 
@@ -83,12 +83,12 @@ class ChunkedLogProbs(torch.autograd.Function):
             label_logit += 0 if bias is None else bias[labels]
             shift = label_logit.to(hidden.dtype)  # puts the likely tokens near 0, where steps are fine
 
+        lse, mean = torch.full_like(label_logit, -torch.inf), torch.zeros_like(label_logit)  # mean: E[z]
         with torch.autocast("cuda" if hidden.is_cuda else "cpu", enabled=False):
-            chunks = logit_chunks(hidden, weight, bias, shift)
-            pieces = [kernels.reduce(logits, temperature, with_entropy) for _, logits in chunks]
-        chunk_lse, chunk_mean = torch.stack(pieces, dim=-1)  # each [N, chunks]
-        lse = chunk_lse.logsumexp(-1)
-        mean = (chunk_lse.softmax(-1) * chunk_mean).sum(-1)  # E[z]
+            for _, logits in logit_chunks(hidden, weight, bias, shift):
+                chunk_lse, chunk_mean = kernels.reduce(logits, temperature, with_entropy)
+                mean = mean.lerp(chunk_mean, (chunk_lse - lse).sigmoid())  # by the chunk's share of p
+                lse = lse.logaddexp(chunk_lse)
 
         ctx.save_for_backward(hidden, weight, bias, labels, shift, lse, mean)
         ctx.settings = temperature, with_entropy, kernels
@@ -128,9 +128,10 @@ def torch_reduce(logits: Tensor, temperature: float, with_entropy: bool) -> Tens
     """[2, N]: the chunk's own logsumexp(z) and E[z]."""
     z = logits.to(torch.float32, copy=True).div_(temperature).clamp_(min=FLOOR)
     top = z.amax(-1)
-    weights = (z - top[:, None]).exp_()
+    z -= top[:, None]
+    weights = z.exp() if with_entropy else z.exp_()  # in place, once z is no longer needed
     total = weights.sum(-1)
-    mean = weights.mul_(z).sum(-1) / total if with_entropy else torch.zeros_like(top)
+    mean = top + z.mul_(weights).sum(-1) / total if with_entropy else torch.zeros_like(top)
     return torch.stack([top + total.log(), mean])
 
 

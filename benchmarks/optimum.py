@@ -54,7 +54,9 @@ def probabilities(model: Any) -> Tensor:
 
 def distance_to_optimum(algorithm: Any) -> float:
     """Total variation."""
-    best = probabilities(algorithm.reference.model) * torch.tensor([math.exp(score(y) / BETA) for y in RESPONSES])
+    best = probabilities(algorithm.reference.model) * torch.tensor(
+        [math.exp(score(y) / BETA) for y in RESPONSES]
+    )
     return (probabilities(algorithm.actor.model) - best / best.sum()).abs().sum().item() / 2
 
 
@@ -67,13 +69,17 @@ def critic_error(ppo: PPO) -> float:
     for row, response in enumerate(RESPONSES):
         for t in range(len(response)):
             endings = [i for i, other in enumerate(RESPONSES) if other[:t] == response[:t]]
-            total = sum(chance[i] * (score(RESPONSES[i]) - BETA * (pi[i] - ref[i])[t:].sum().item()) for i in endings)
+            total = sum(
+                chance[i] * (score(RESPONSES[i]) - BETA * (pi[i] - ref[i])[t:].sum().item()) for i in endings
+            )
             error += chance[row] * abs(values[row][t] - total / sum(chance[i] for i in endings))
             visits += chance[row]
     return error / visits
 
 
-def train(folder: Path, algorithm_class: Any = PPO, options_class: Any = Options, **changes: Any) -> Iterator[Any]:
+def train(
+    folder: Path, algorithm_class: Any = PPO, options_class: Any = Options, **changes: Any
+) -> Iterator[Any]:
     """The product's own roll-out and update. Yields the algorithm before training and after each step."""
     torch.manual_seed(changes.get("seed", 0))
     sizes: Any = {"vocab_size": 4, "n_embd": 32, "n_layer": 1, "n_head": 2, "n_positions": 8}
@@ -86,7 +92,14 @@ def train(folder: Path, algorithm_class: Any = PPO, options_class: Any = Options
     settings = {"model": str(folder), "prompts": str(folder / "prompt.txt"), "reward": f"{__file__}:reward"}
     options = options_class(
         **settings
-        | {"steps": 120, "batch_size": 256, "max_new_tokens": 3, "epochs": 1, "minibatches": 1, "kl_coef": BETA}
+        | {
+            "steps": 120,
+            "batch_size": 256,
+            "max_new_tokens": 3,
+            "epochs": 1,
+            "minibatches": 1,
+            "kl_coef": BETA,
+        }
         | {"lr": 5e-3, "critic_lr": 5e-3, "schedule": "linear", "device": "cpu", "precision": "fp32"}
         | changes
     )

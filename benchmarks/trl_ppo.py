@@ -45,11 +45,17 @@ def run_trl(options: Options, micro_batch_sizes: list[int]) -> list[dict[str, fl
             return get_values(model, sequences, pad_id, start)
         started, responses = now(), [[i for i in row if i != pad] for row in sequences[:, start:].tolist()]
         prompts = task.prompts_for(len(rows) + 1)
-        episodes = [Episode(p, [], ids, task.text(ids), True) for p, ids in zip(prompts, responses, strict=True)]
+        episodes = [
+            Episode(p, [], ids, task.text(ids), True) for p, ids in zip(prompts, responses, strict=True)
+        ]
         scores = torch.tensor(task.reward(episodes), device=sequences.device)
         clock.update(scorer=now() - started, response_tokens=sum(map(len, responses)) / len(responses))
         clock.update(reward=scores.mean().item(), update=-now())
-        return None, scores.clamp(-options.score_clip, options.score_clip) if options.score_clip else scores, None
+        return (
+            None,
+            scores.clamp(-options.score_clip, options.score_clip) if options.score_clip else scores,
+            None,
+        )
 
     class Log(transformers.TrainerCallback):
         def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -91,7 +97,9 @@ def run_trl(options: Options, micro_batch_sizes: list[int]) -> list[dict[str, fl
     torch.nn.init.zeros_(critic.score.weight)  # as ours starts
     unused = [{"input_ids": [0]}] * options.batch_size
     reference = load_policy(options.model, dtype=task.dtype)
-    trainer = trl.PPOTrainer(config, tokenizer, policy, reference, no_model, unused, critic, callbacks=[Log()])
+    trainer = trl.PPOTrainer(
+        config, tokenizer, policy, reference, no_model, unused, critic, callbacks=[Log()]
+    )
     trainer.dataloader = batches()
     trainer.optimizer.optimizer.register_step_post_hook(lambda *_: clock.update(optimizer_steps=1))
     get_values, trl.get_reward = trl.get_reward, get_reward

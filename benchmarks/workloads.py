@@ -55,7 +55,9 @@ def openings(rng: random.Random, share: float) -> str:
 def diaries(rng: random.Random, share: float) -> str:
     """50 to 400 tokens with SmolLM2's template, as `share` goes from 0 to 1."""
     forms = ["{} came first, and then {}.", "{} was no better than {}.", "{} made me forget {}."]
-    lines = [rng.choice(forms).format(*rng.sample(TOPICS, 2)).capitalize() for _ in range(1 + round(share * 28))]
+    lines = [
+        rng.choice(forms).format(*rng.sample(TOPICS, 2)).capitalize() for _ in range(1 + round(share * 28))
+    ]
     return " ".join(lines) + " What should I change about my week?"
 
 

@@ -21,7 +21,9 @@ PROMPTS = ["The movie was", "My day has been", "This restaurant is", "The servic
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 
 
-def train(model: str = "openai-community/gpt2", scorer: str = SENTIMENT, steps: int | str = 20) -> list[float]:
+def train(
+    model: str = "openai-community/gpt2", scorer: str = SENTIMENT, steps: int | str = 20
+) -> list[float]:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     tokenizer = AutoTokenizer.from_pretrained(model, padding_side="left")
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token

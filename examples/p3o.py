@@ -47,7 +47,9 @@ class P3OOptions(Options):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.samples_per_prompt % 2 or self.minibatches > self.batch_size // 2:
-            raise UserError("P3O needs an even --samples-per-prompt, and a pair for each of the --minibatches")
+            raise UserError(
+                "P3O needs an even --samples-per-prompt, and a pair for each of the --minibatches"
+            )
 
     @classmethod
     def defaults_for(cls, given: dict[str, Any]) -> dict[str, Any]:
@@ -77,7 +79,9 @@ def pair_advantages(log_probs: Tensor, pairs: Pairs, kl_coef: float) -> Tensor:
     return difference(pairs.scores - kl_coef * (log_probs.detach() - pairs.ref_log_probs).sum(-1))
 
 
-def p3o_losses(log_probs: Tensor, pairs: Pairs, advantages: Tensor, options: P3OOptions) -> tuple[Tensor, Tensor]:
+def p3o_losses(
+    log_probs: Tensor, pairs: Pairs, advantages: Tensor, options: P3OOptions
+) -> tuple[Tensor, Tensor]:
     """The clipped loss of each pair [B/2] or each token [B, A], and where the clip holds it back."""
     log_weight = (log_probs.detach() - pairs.old_log_probs).sum(-1).view(-1, 2).sum(-1)
     slope = -advantages * log_weight.exp().clamp(1 / options.weight_clip, options.weight_clip)  # -A w

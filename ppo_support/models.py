@@ -41,7 +41,9 @@ def load_causal_lm(name: str) -> Any:
         if base := adapter_base(name):
             from peft import PeftModel
 
-            return PeftModel.from_pretrained(load_causal_lm(base), name, torch_device="cpu").merge_and_unload()
+            return PeftModel.from_pretrained(
+                load_causal_lm(base), name, torch_device="cpu"
+            ).merge_and_unload()
         model, report = AutoModelForCausalLM.from_pretrained(
             name, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
         )

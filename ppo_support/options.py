@@ -22,7 +22,11 @@ CHANGEABLE |= {"micro_batch_tokens", "gradient_checkpointing", "compile"}
 def option(default: Any, help: str, low: float | None = None, high: float = math.inf, group: str = "") -> Any:
     """`group` starts a section of --help."""
     metadata = {"help": help, "limits": (low, high), "group": group, "shown": default}
-    return field(default_factory=list, metadata=metadata) if default == [] else field(default=default, metadata=metadata)
+    return (
+        field(default_factory=list, metadata=metadata)
+        if default == []
+        else field(default=default, metadata=metadata)
+    )
 
 
 @dataclass
@@ -30,7 +34,9 @@ class Options:
     model: str = option("HuggingFaceTB/SmolLM2-135M-Instruct", "hub id, folder or adapter", group="task")
     reward: str = option(optimist.REWARD, "hub id, folder, file.py:function or bare state dict")
     reward_label: str | None = option(None, "the label to reward, if a classifier has no 'positive'")
-    reward_format: Literal["auto", "chat", "pair", "response", "concat"] = option("auto", "what a reward model reads")
+    reward_format: Literal["auto", "chat", "pair", "response", "concat"] = option(
+        "auto", "what a reward model reads"
+    )
     reward_base: str | None = option(None, "the base model of a bare state dict")
     prompts: str | None = option(None, ".txt .jsonl .json .csv .tsv .parquet, or hub id[:config[:split]]")
     prompt_field: str = option("prompt", "the column that holds the prompt")

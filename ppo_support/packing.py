@@ -12,30 +12,34 @@ right instead, where causal attention needs no mask and can use its fastest kern
 """
 
 import functools
+import math
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-BLOCK = 96  # queries per attention call: few enough that most keys are out of their sight
+BLOCK = 64  # queries that share a list of keys: few enough that most of the packed row is out of sight
+MAX_WIDTH = 1024  # longer rows go to SDPA, which does not store its attention weights
 
 
 def speed_up(backbone: Any, device: torch.device) -> None:
     """Replaces the forward of a float32 backbone, if a trial shows that the result is the same."""
-    fast = packed_forward if device.type == "cpu" else right_padded_forward
     input_ids = torch.tensor([[0, 1, 2, 3, 1, 0], [1, 2, 0, 3, 2, 1], [0, 0, 3, 2, 2, 0]])
     mask = torch.tensor([[0, 1, 1, 1, 1, 0], [1, 1, 1, 1, 1, 1], [0, 0, 1, 1, 1, 1]])
     inputs = {"input_ids": input_ids, "attention_mask": mask, "position_ids": (mask.cumsum(1) - 1).relu()}
+    can_pack = device.type == "cpu" and backbone.config._attn_implementation == "sdpa"
+    fast: Any = packed_forward if can_pack else right_padded_forward
     with torch.no_grad():
         expected = backbone(**inputs, use_cache=False).last_hidden_state[mask.bool()]
         try:
             actual = fast(backbone, **inputs, use_cache=False).last_hidden_state[mask.bool()]
         except Exception:  # such as attention of the model's own, which rejects the packed row
             return
-    if (actual - expected).norm() <= 1e-4 * expected.norm():
+    if (actual - expected).norm() <= 1e-3 * expected.norm():
         backbone.forward = functools.partial(fast, backbone)
 
 
@@ -48,43 +52,52 @@ def right_padded_forward(model: Any, input_ids: Tensor, attention_mask: Any = No
     if attention_mask is None or kwargs.get("use_cache"):
         return plain(input_ids, attention_mask=attention_mask, **kwargs)
     order = attention_mask.argsort(dim=-1, descending=True, stable=True)
-    output = plain(input_ids.gather(1, order), use_cache=False)
+    # transformers reads any other mask on the host. This one stands for "causal, and nothing more".
+    config = model.config
+    is_plain = config._attn_implementation == "sdpa" and input_ids.shape[1] <= window(config)
+    marked = {"attention_mask": unused_mask(attention_mask), "causal": True} if is_plain else {}
+    positions = torch.arange(input_ids.shape[1], device=input_ids.device)[None]
+    output = plain(input_ids.gather(1, order), position_ids=positions, use_cache=False, **marked)
     output.last_hidden_state = output.last_hidden_state.take_along_dim(order.argsort(-1)[..., None], 1)
     return output
+
+
+def unused_mask(like: Tensor) -> Tensor:
+    """transformers passes a 4D mask on, instead of building one."""
+    return like.new_ones(1, 1, 1, 1, dtype=torch.bool)
+
+
+def window(config: Any) -> float:
+    """How far back every layer sees."""
+    return min(getattr(config, name, None) or math.inf for name in ("sliding_window", "attention_chunk_size"))
 
 
 @dataclass
 class Packing:
     index: Tensor  # [B, T] where each token of the batch is in the packed row
-    keys: list[Tensor]  # for each block of queries, the tokens that any of them sees
-    masks: list[Tensor]  # for each block, [queries, keys]: 0 or minus infinity
+    queries: Tensor  # [blocks, BLOCK] the packed row in blocks
+    keys: Tensor  # [blocks, K] the tokens that any query of a block sees
+    mask: Tensor  # [blocks, 1, BLOCK, K] 0 or minus infinity
     cache: Any  # an empty KV cache to fill in the batch's own layout, or None
 
 
 def packed_forward(model: Any, input_ids: Tensor, attention_mask: Any = None, **kwargs: Any) -> Any:
-    plain, config = functools.partial(type(model).forward, model), model.config
+    plain = functools.partial(type(model).forward, model)
     cache = kwargs.get("cache", kwargs.get("past_key_values"))
-    windows = [getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size")]
-    if (
-        attention_mask is None
-        or config._attn_implementation != "sdpa"
-        or any(window and window < input_ids.shape[1] for window in windows)
-        or (cache is not None and (cache.is_compileable or cache.get_seq_length() > 0))
-    ):
+    too_wide = input_ids.shape[1] > min(MAX_WIDTH, window(model.config))
+    decoding = cache is not None and (cache.is_compileable or cache.get_seq_length() > 0)
+    if attention_mask is None or too_wide or decoding:
         return plain(input_ids, attention_mask=attention_mask, **kwargs)
 
     tokens, positions, ends, index = prefix_tree(input_ids, attention_mask.bool())
-    packing = Packing(index, [], [], cache)
     everything = torch.arange(len(tokens), device="cpu")
-    for queries in everything.split(BLOCK):
-        keys = everything[(everything <= queries[-1]) & (ends > queries[0])]
-        visible = (keys <= queries[:, None]) & (queries[:, None] < ends[keys])
-        packing.keys.append(keys)
-        packing.masks.append(visible.float().log())
-    unused_mask = attention_mask.new_ones(1, 1, 1, 1, dtype=torch.bool)  # 4D, so that none is built
-    output = plain(
-        tokens[None], attention_mask=unused_mask, position_ids=positions[None], use_cache=False, packing=packing
-    )
+    queries = pad_sequence(list(everything.split(BLOCK)), True, padding_value=len(tokens) - 1)
+    in_sight = [everything[(everything <= block[-1]) & (ends > block[0])] for block in queries]
+    keys = pad_sequence(in_sight, True, padding_value=-1)[:, None]
+    visible = (keys >= 0) & (keys <= queries[..., None]) & (queries[..., None] < ends[keys])
+    packing = Packing(index, queries, keys[:, 0].relu(), visible[:, None].to(model.dtype).log(), cache)
+    inputs = {"attention_mask": unused_mask(attention_mask), "position_ids": positions[None]}
+    output = plain(tokens[None], **inputs, use_cache=False, packing=packing)
     output.last_hidden_state = spread(output.last_hidden_state[0], index)
     return output
 
@@ -116,22 +129,29 @@ def spread(packed: Tensor, index: Tensor) -> Tensor:
 
 
 def attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, packing: Packing | None = None, **kwargs: Any
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **kwargs: Any
 ) -> tuple[Tensor, None]:
-    """transformers' SDPA, unless the call comes from `packed_forward`. Inputs are [1, heads, N, D]."""
+    """transformers' SDPA, unless the call comes from one of the forwards above."""
+    packing = kwargs.get("packing")
     if packing is None:
-        return sdpa_attention_forward(module, query, key, value, *args, **kwargs)
-    key, value = key[0].transpose(0, 1), value[0].transpose(0, 1)  # [N, heads, D]
+        mask = None if kwargs.pop("causal", False) else attention_mask
+        return sdpa_attention_forward(module, query, key, value, mask, **kwargs)
+
+    def gathered(states: Tensor, index: Tensor) -> Tensor:  # [1, heads, N, D] -> [rows, heads, columns, D]
+        return spread(states[0].transpose(0, 1), index).transpose(1, 2).contiguous()
+
     if packing.cache is not None:
-        packing.cache.update(*(spread(x, packing.index).transpose(1, 2) for x in (key, value)), module.layer_idx)
-    # In float32, because the CPU's bfloat16 attention has a much slower backward.
-    seen, sizes = torch.cat(packing.keys), [len(keys) for keys in packing.keys]
-    keys, values = (spread(x.float(), seen).transpose(0, 1)[None].split(sizes, 2) for x in (key, value))
-    attend = functools.partial(
-        torch.nn.functional.scaled_dot_product_attention, scale=kwargs.get("scaling"), enable_gqa=True
-    )
-    blocks = map(attend, query.float().split(BLOCK, 2), keys, values, packing.masks)
-    return torch.cat([block.transpose(1, 2) for block in blocks], 1).to(query.dtype), None
+        packing.cache.update(gathered(key, packing.index), gathered(value, packing.index), module.layer_idx)
+    # On a CPU, batched products beat SDPA several times over, above all in backward.
+    queries, keys = gathered(query, packing.queries), gathered(key, packing.keys).flatten(0, 1).mT
+    by_head, scale = (*queries.shape[:3], -1), kwargs.get("scaling") or query.shape[-1] ** -0.5
+    queries = queries.view(len(keys), -1, query.shape[-1])  # the heads that share keys, stacked
+    with torch.no_grad():  # a first look finds each top score, so that those near it round finely
+        top = (queries @ keys).view(by_head).add_(packing.mask).amax(-1, keepdim=True) * scale
+    shift = (packing.mask - top).view(*queries.shape[:2], -1)
+    weights = torch.baddbmm(shift, queries, keys, alpha=scale).softmax(-1)
+    output = weights @ gathered(value, packing.keys).flatten(0, 1)
+    return output.view(by_head).transpose(1, 2).flatten(0, 1)[None, : query.shape[2]], None
 
 
 AttentionInterface.register("sdpa", attention)

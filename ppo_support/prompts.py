@@ -81,4 +81,6 @@ def load_prompts(options: Options) -> tuple[list[Prompt], list[Prompt]]:
     keys = [str(prompt.content) for prompt in prompts]
     aside = hold_out(keys, MAX_HELD_OUT)
     training = [prompt for key, prompt in zip(keys, prompts, strict=True) if key not in aside]
-    return training, list({key: prompt for key, prompt in zip(keys, prompts, strict=True) if key in aside}.values())
+    return training, list(
+        {key: prompt for key, prompt in zip(keys, prompts, strict=True) if key in aside}.values()
+    )

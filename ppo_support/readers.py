@@ -48,7 +48,9 @@ def read_text(path: str, field: str) -> Rows:
 
 
 def read_jsonl(path: str, field: str) -> Rows:
-    return ((f"{path}, line {number}", parse_json(line, path, number)) for number, line in numbered_lines(path))
+    return (
+        (f"{path}, line {number}", parse_json(line, path, number)) for number, line in numbered_lines(path)
+    )
 
 
 def read_json(path: str, field: str) -> Rows:
@@ -62,7 +64,9 @@ def read_csv(path: str, field: str) -> Rows:
     """The delimiter is the one that sets `field` apart in the header. A lone column has none."""
     csv.field_size_limit(2**31 - 1)
     lines = list(itertools.islice((line for line in read_lines(path) if line.strip(",;\t \n")), 1))
-    headers = {mark: next(csv.reader(lines, delimiter=mark, skipinitialspace=True), []) for mark in "\x1f,;\t"}
+    headers = {
+        mark: next(csv.reader(lines, delimiter=mark, skipinitialspace=True), []) for mark in "\x1f,;\t"
+    }
     matching = (mark for mark, names in headers.items() if find_column(names, field))
     delimiter = next(matching, max(headers, key=lambda mark: len(headers[mark])))
     header = [name.strip() for name in headers[delimiter]]

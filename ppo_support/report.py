@@ -81,7 +81,9 @@ class Tracker:
         if options.report_to == "wandb":
             with explained("cannot start Weights & Biases"):
                 name = Path(options.out).name
-                self.wandb = require("wandb").init(dir=options.out, name=name, group=name, config=asdict(options))
+                self.wandb = require("wandb").init(
+                    dir=options.out, name=name, group=name, config=asdict(options)
+                )
 
     def log(self, prefix: str, step: int, metrics: dict[str, float]) -> None:
         named = {f"{prefix}/{name}": value for name, value in metrics.items()}

@@ -41,12 +41,18 @@ def load_reward(options: Options, columns: list[str], device: torch.device, dtyp
 
 
 def load_reward_model(
-    name: str, label: str | None = None, text_format: str | None = None, base: str | None = None, **kwargs: Any
+    name: str,
+    label: str | None = None,
+    text_format: str | None = None,
+    base: str | None = None,
+    **kwargs: Any,
 ) -> RewardModel:
     with explained(f"cannot load the reward model {name}"):
         if is_state_dict(name) or base:
             classifier, tokenizer = classifier_from_state_dict(name, base)
-            model = RewardModel.from_classifier(classifier, tokenizer, label, text_format).requires_grad_(False)
+            model = RewardModel.from_classifier(classifier, tokenizer, label, text_format).requires_grad_(
+                False
+            )
         else:
             model = RewardModel.from_pretrained(name, label, text_format, **kwargs)
         model.encode("A trial", "of the template.")

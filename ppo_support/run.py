@@ -51,7 +51,12 @@ class Run:
             if isinstance(error, RewardError) and self.step > 0:
                 ranks.on_first(self.save)
                 say(f"Step {self.step} is saved. {self.how_to_resume()}")
-            elif isinstance(error, Exception) and self.step == 0 and not self.options.resume and ranks.rank() == 0:
+            elif (
+                isinstance(error, Exception)
+                and self.step == 0
+                and not self.options.resume
+                and ranks.rank() == 0
+            ):
                 for name in ("config.json", "tensorboard", *LOGS):  # so that the mended command can run
                     remove(self.folder / name)
                 if not any(self.folder.iterdir()):
@@ -75,7 +80,9 @@ class Run:
         """Yields each step that is left, with its generator for sampling. The caller then calls `log`."""
         options, self.task, self.models, self.algorithm = self.options, task, models, algorithm
         self.restore()
-        say(f"Training {options.model} on {task.device} in {str(task.dtype)[6:]}. The run is in {self.folder}")
+        say(
+            f"Training {options.model} on {task.device} in {str(task.dtype)[6:]}. The run is in {self.folder}"
+        )
         if options.eval_every and not task.held_out:
             say("A single prompt leaves none to hold out: give --eval-prompts for evaluations.")
         for number in (signal.SIGINT, signal.SIGTERM):
@@ -154,7 +161,12 @@ class Run:
         for name in LOGS:
             flush_to_disk(self.folder / name)
         sizes = {name: (self.folder / name).stat().st_size for name in LOGS}
-        progress = {"step": self.step, "evaluated": self.evaluated, "log_sizes": sizes, "prompts": self.prompts}
+        progress = {
+            "step": self.step,
+            "evaluated": self.evaluated,
+            "log_sizes": sizes,
+            "prompts": self.prompts,
+        }
         save_checkpoint(self.folder / "checkpoint.pt", self.algorithm, progress)
         plot_curves(self.folder)
 
@@ -169,7 +181,9 @@ class Run:
                 raise UserError(f"--steps {self.options.steps} is below the run's step {progress['step']}")
             self.step, self.evaluated, sizes = progress["step"], progress["evaluated"], progress["log_sizes"]
         if (self.folder / "model").exists() and self.step == 0:
-            raise UserError(f"{self.folder} finished without a checkpoint: start a new run with its model/ as --model")
+            raise UserError(
+                f"{self.folder} finished without a checkpoint: start a new run with its model/ as --model"
+            )
 
         def rewind() -> None:
             self.tracker = Tracker(self.options, self.step + 1 if self.step else 0)

@@ -54,7 +54,10 @@ def save_checkpoint(path: Path, algorithm: Any, progress: dict[str, Any]) -> Non
         for name, learner in algorithm.learners.items()
     }
     with replacing(path) as partial:
-        torch.save({"version": CHECKPOINT_VERSION, "learners": learners, "state": algorithm.state, **progress}, partial)
+        torch.save(
+            {"version": CHECKPOINT_VERSION, "learners": learners, "state": algorithm.state, **progress},
+            partial,
+        )
 
 
 def load_checkpoint(path: Path, algorithm: Any) -> dict[str, Any]:

@@ -22,7 +22,7 @@ from ppo_support.rewards import load_reward
 from reward import Messages, as_messages, plain_text, shorten, tokenize_once
 
 CHECKED_PROMPTS = 10_000  # tokenized before training; any more are tokenized when their turn comes
-SAMPLING_FACTOR = 32  # a cached token takes far less memory than one kept for backward
+SAMPLING_FACTOR = 16  # a cached token takes far less memory than one kept for backward
 
 
 def adapter_base(name: str) -> str | None:
@@ -56,7 +56,9 @@ class Task:
         self.dtype = choose_dtype(options.precision, self.device)
         self.training, self.held_out = load_prompts(options)
         with explained(f"cannot load the model {options.model}"):
-            config = AutoConfig.from_pretrained(source_of("config.json", options.model), trust_remote_code=False)
+            config = AutoConfig.from_pretrained(
+                source_of("config.json", options.model), trust_remote_code=False
+            )
             source = source_of("tokenizer_config.json", options.model)
             self.tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
         self.vocabulary = len(self.tokenizer)
@@ -94,12 +96,16 @@ class Task:
         if self.options.system_prompt and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": self.options.system_prompt}, *messages]
         if not (ids := self.tokenize(messages)):
-            raise UserError(f"the tokenizer of {self.options.model} finds no tokens in {prompt.content!r:.200}")
+            raise UserError(
+                f"the tokenizer of {self.options.model} finds no tokens in {prompt.content!r:.200}"
+            )
         if len(ids) <= limit:
             return ids, False
         messages = shorten(messages, lambda shorter: len(self.tokenize(shorter)) <= limit)
         if not messages[-1]["content"]:
-            raise UserError(f"--max-prompt-tokens {limit} leaves no room beside the template and system prompt")
+            raise UserError(
+                f"--max-prompt-tokens {limit} leaves no room beside the template and system prompt"
+            )
         return self.tokenize(messages), True
 
     def check_lengths(self, context: int | None) -> None:
@@ -132,7 +138,9 @@ class Task:
     def reached_stop_string(self, responses: Tensor) -> Tensor:
         tail = max(len(stop.encode()) for stop in self.options.stop) + 1  # a token has a byte or more
         texts = map(self.text, responses[:, -tail:].tolist())
-        return responses.new_tensor([any(stop in text for stop in self.options.stop) for text in texts]).bool()
+        return responses.new_tensor(
+            [any(stop in text for stop in self.options.stop) for text in texts]
+        ).bool()
 
     def decode(self, prompts: list[Prompt], generation: Generation, stop_ids: list[int]) -> list[Episode]:
         sequences, attention_mask, action_mask = (tensor.cpu() for tensor in generation)

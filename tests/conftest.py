@@ -23,7 +23,9 @@ def files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("files")
     tiny.save(folder / "model", tiny.language_model())
     tiny.save(folder / "scorer", tiny.classifier())
-    tiny.write_jsonl(folder / "prompts.jsonl", [{"prompt": f"Say {'o' * (i % 5)}{i}", "n": i} for i in range(40)])
+    tiny.write_jsonl(
+        folder / "prompts.jsonl", [{"prompt": f"Say {'o' * (i % 5)}{i}", "n": i} for i in range(40)]
+    )
     (folder / "reward.py").write_text(
         "import random\n"
         "def vowels(completions, **others):\n"

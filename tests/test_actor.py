@@ -49,7 +49,10 @@ def test_matches_the_models_own_forward(family):
     model, batch = tiny.language_model(family), tiny.batch()
     stops = list(range(10, 25))
     actor = Actor(model, temperature=0.7, eos_token_ids=stops)
-    actual, expected = actor(*batch.model_inputs(), return_entropy=True), plain_log_probs(model, batch.episodes, 0.7)
+    actual, expected = (
+        actor(*batch.model_inputs(), return_entropy=True),
+        plain_log_probs(model, batch.episodes, 0.7),
+    )
     close(list(actual), expected)
     close(tiny.gradient(sum(actual).sum(), model), tiny.gradient(sum(expected).sum(), model), 2e-3)
     assert responses(generate(actor, PROMPTS * 2)) == plain_responses(model, PROMPTS * 2, 6, stops, 0.7)
@@ -98,7 +101,9 @@ def test_sampled_kl_approaches_the_exact_one():
     with torch.no_grad():
         reference.model.lm_head.weight += torch.randn_like(reference.model.lm_head.weight) * 0.15
         inputs = (*generate(actor, [[5, 6]] * 8000, 1)[:2], 1)
-        p, q = ((a.model(torch.tensor([[5, 6]])).logits[0, -1] / 0.7).log_softmax(-1) for a in (actor, reference))
+        p, q = (
+            (a.model(torch.tensor([[5, 6]])).logits[0, -1] / 0.7).log_softmax(-1) for a in (actor, reference)
+        )
         exact = (p.exp() * (p - q)).sum()
         assert exact > 0.3 and abs((actor(*inputs) - reference(*inputs)).mean() - exact) < 0.04
 
@@ -116,7 +121,9 @@ def test_dropout_stays_off():
 
 def test_masks_come_from_where_a_response_stopped():
     assert responses(generate(scripted([5, EOS, 6]))) == [[5, EOS]] * 3
-    assert responses(generate(scripted([PAD, 5, 9, 6]))) == [[PAD, 5, 9]] * 3  # the pad id, and a second stop id
+    assert (
+        responses(generate(scripted([PAD, 5, 9, 6]))) == [[PAD, 5, 9]] * 3
+    )  # the pad id, and a second stop id
     assert responses(generate(scripted([EOS]))) == [[EOS]] * 3
     capped = generate(scripted([5, 6, 7]), max_new_tokens=3)
     assert responses(capped) == [[5, 6, 7]] * 3
@@ -144,7 +151,9 @@ def test_sliding_windows(family):
     actor = Actor(model, eos_token_ids=[12, 13])
     sampled = responses(generate(actor, max_new_tokens=20))
     assert sampled == plain_responses(model, PROMPTS, 20, [12, 13]) and max(map(len, sampled)) == 20
-    rows = [Episode(None, prompt, response, "", True) for prompt, response in zip(PROMPTS, sampled, strict=True)]
+    rows = [
+        Episode(None, prompt, response, "", True) for prompt, response in zip(PROMPTS, sampled, strict=True)
+    ]
     close(actor(*Batch.of(rows, CPU).model_inputs()), plain_log_probs(model, rows)[0])
 
 
@@ -160,7 +169,11 @@ def test_finished_rows_leave_the_decoder_and_checking_less_often_changes_nothing
 
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
 def test_prompt_positions_get_no_logits(family):
-    actor, batch, saved = Actor(tiny.language_model(family, vocab_size=5000)), tiny.batch([(90, 3), (80, 2)]), []
+    actor, batch, saved = (
+        Actor(tiny.language_model(family, vocab_size=5000)),
+        tiny.batch([(90, 3), (80, 2)]),
+        [],
+    )
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.shape) or t, lambda t: t):
         actor(*batch.model_inputs())
     rows_of_logits = [shape.numel() // 5000 for shape in saved if shape[-1:] == (5000,) and shape[0] != 32]

@@ -26,7 +26,9 @@ def gradients_of_one_step(ppo, batch):
     seen = []
     for learner in ppo.learners.values():
         learner.optimizer.register_step_pre_hook(
-            lambda optimizer, *_: seen.extend(p.grad.flatten().clone() for p in optimizer.param_groups[0]["params"])
+            lambda optimizer, *_: seen.extend(
+                p.grad.flatten().clone() for p in optimizer.param_groups[0]["params"]
+            )
         )
     torch.manual_seed(0)
     return ppo.learn(batch, 1), torch.cat(seen)
@@ -53,7 +55,9 @@ def test_gae_equals_its_definition_as_a_sum(seed):
 
 def test_the_score_lands_on_the_last_action():
     mask, zeros = torch.tensor([[1, 1, 1], [1, 0, 0]]), torch.zeros(2, 3)
-    close(gae(kl_penalized_rewards(torch.ones(2), zeros, zeros, mask, 0.1), zeros, mask, 1, 1)[1], mask.float())
+    close(
+        gae(kl_penalized_rewards(torch.ones(2), zeros, zeros, mask, 0.1), zeros, mask, 1, 1)[1], mask.float()
+    )
     rewards = kl_penalized_rewards(torch.tensor([5.0, 7.0]), zeros - 1, zeros - 3, mask, 0.25)
     assert rewards.tolist() == [[-0.5, -0.5, 4.5], [6.5, 0, 0]]
 
@@ -100,13 +104,17 @@ def test_scores_are_clipped_then_scaled_then_penalized():
     for seed in range(3):
         episodes = tiny.episodes(seed=seed)
         seen += (clipped := [min(max(e.score, -1), 1) for e in episodes])
-        expected = [s / statistics.pstdev(seen) - 2 * (not e.finished) for s, e in zip(clipped, episodes, strict=True)]
+        expected = [
+            s / statistics.pstdev(seen) - 2 * (not e.finished) for s, e in zip(clipped, episodes, strict=True)
+        ]
         close(ppo_demo.shaped_scores(episodes, options, state), torch.tensor(expected))
     assert ppo_demo.shaped_scores(episodes[:1], Options(scale_scores=True), {}).isfinite().all()
 
 
 def test_adaptive_kl_and_schedules():
-    assert [ppo_demo.adapted_kl_coef(1.0, kl, 10) for kl in (0, 10, 11, 99)] == pytest.approx([0.98, 1, 1.01, 1.02])
+    assert [ppo_demo.adapted_kl_coef(1.0, kl, 10) for kl in (0, 10, 11, 99)] == pytest.approx(
+        [0.98, 1, 1.01, 1.02]
+    )
     expected = {"constant": [1, 1, 1], "linear": [1, 2 / 3, 1 / 3], "cosine": [1, 0.75, 0.25]}
     for schedule, falling in expected.items():
         options = Options(steps=5, warmup_steps=2, schedule=schedule)
@@ -114,7 +122,9 @@ def test_adaptive_kl_and_schedules():
 
 
 def test_each_model_has_its_own_rate_and_clipped_gradient(settings):
-    ppo = build(settings, lr=1e-3, critic_lr=1e-2, epochs=1, minibatches=1, max_grad_norm=0.01, warmup_steps=2)
+    ppo = build(
+        settings, lr=1e-3, critic_lr=1e-2, epochs=1, minibatches=1, max_grad_norm=0.01, warmup_steps=2
+    )
     before = ppo.actor.model.lm_head.weight.detach().clone()
     assert gradients_of_one_step(ppo, tiny.batch())[1].norm() == pytest.approx(0.01 * math.sqrt(2), rel=1e-3)
     assert (ppo.actor.model.lm_head.weight - before).abs().max().item() == pytest.approx(5e-4, rel=0.01)
@@ -125,11 +135,16 @@ def test_each_model_has_its_own_rate_and_clipped_gradient(settings):
 def test_micro_batches_and_extra_padding_change_nothing(settings):
     batch, pad = tiny.batch([(3, 2), (6, 9), (2, 4), (9, 9)]), torch.nn.functional.pad
     wider = Batch(
-        batch.episodes, pad(batch.sequences, (3, 2)), pad(batch.attention_mask, (3, 2)), pad(batch.action_mask, (0, 2))
+        batch.episodes,
+        pad(batch.sequences, (3, 2)),
+        pad(batch.attention_mask, (3, 2)),
+        pad(batch.action_mask, (0, 2)),
     )
     metrics, gradients = gradients_of_one_step(build(settings), batch)
     for budget, same in [(1, batch), (25, batch), (4096, wider)]:
-        other_metrics, other_gradients = gradients_of_one_step(build(settings, micro_batch_tokens=budget), same)
+        other_metrics, other_gradients = gradients_of_one_step(
+            build(settings, micro_batch_tokens=budget), same
+        )
         assert other_metrics == pytest.approx(metrics, abs=1e-4)
         close(other_gradients, gradients)
 
@@ -141,9 +156,13 @@ def test_batches_hold_every_row_once_and_keep_the_budget(seed):
     parts = split_by_budget(batch.episodes, 120, unit=2)
     assert sorted(sum(parts, [])) == list(range(12))
     assert all(batch.select(rows).sequences.numel() <= 120 or len(rows) == 2 for rows in parts)
-    orders = [[batch.episodes.index(e) for e in part.episodes] for part in minibatches(batch, 4, group=4, unit=2)]
+    orders = [
+        [batch.episodes.index(e) for e in part.episodes] for part in minibatches(batch, 4, group=4, unit=2)
+    ]
     assert sorted(sum(orders, [])) == list(range(12)) and [len(order) for order in orders] == [4, 4, 2, 2]
-    assert all(a % 2 == 0 and b == a + 1 for order in orders for a, b in zip(order[::2], order[1::2], strict=True))
+    assert all(
+        a % 2 == 0 and b == a + 1 for order in orders for a, b in zip(order[::2], order[1::2], strict=True)
+    )
 
 
 @pytest.mark.parametrize("rows", [1, 4])
@@ -175,10 +194,15 @@ def test_what_is_not_finite_never_reaches_the_weights(settings, fault):
 
 
 def test_small_updates_survive_bfloat16(settings, tmp_path):
-    model, batch = tiny.save(tmp_path / "bf16", tiny.language_model(num_hidden_layers=1).bfloat16()), tiny.batch()
+    model, batch = (
+        tiny.save(tmp_path / "bf16", tiny.language_model(num_hidden_layers=1).bfloat16()),
+        tiny.batch(),
+    )
 
     def distance(precision):
-        ppo = build(settings, model=model, precision=precision, lr=1e-6, critic_lr=0, epochs=100, minibatches=1)
+        ppo = build(
+            settings, model=model, precision=precision, lr=1e-6, critic_lr=0, epochs=100, minibatches=1
+        )
         masters = ppo.learners["actor"].weights.float32
         before = torch.nn.utils.parameters_to_vector(masters)
         ppo.learn(batch, 1)

@@ -30,7 +30,9 @@ def test_gsm8k_reward(completion, answer, expected):
 
 
 def test_gsm8k_reward_in_a_run(settings, tmp_path):
-    prompts = tiny.write_jsonl(tmp_path / "sums.jsonl", [{"question": f"{i}?", "answer": f"#### {i}"} for i in range(9)])
+    prompts = tiny.write_jsonl(
+        tmp_path / "sums.jsonl", [{"question": f"{i}?", "answer": f"#### {i}"} for i in range(9)]
+    )
     changes = {"prompts": prompts, "prompt_field": "question", "reward": f"{gsm8k_reward.__file__}:reward"}
     assert 0 < max(row["reward"] for row in tiny.log(tiny.run(**settings | changes | {"batch_size": 64}))) < 1
 
@@ -48,7 +50,9 @@ def p3o(settings, **changes):
 def loss_by_definition(log_probs, pairs, options):
     eps, c, pair_terms, total = options.clip, options.weight_clip, [], 0
     for i in range(0, len(log_probs), 2):
-        (h1, h2), (old1, old2) = ((p - pairs.ref_log_probs)[i : i + 2].sum(1) for p in (log_probs, pairs.old_log_probs))
+        (h1, h2), (old1, old2) = (
+            (p - pairs.ref_log_probs)[i : i + 2].sum(1) for p in (log_probs, pairs.old_log_probs)
+        )
         advantage = (pairs.scores[i] - pairs.scores[i + 1] - options.kl_coef * (h1 - h2)).item()
         weight = min(max(math.exp((h1 - old1 + h2 - old2).item()), 1 / c), c)
         pair_terms.append((i, advantage, weight, h1 - h2, old1 - old2))
@@ -57,7 +61,9 @@ def loss_by_definition(log_probs, pairs, options):
         terms = [(-1, d, old_d)]
         if options.clipping == "token":
             tokens = [(row, t) for row in (i, i + 1) for t in range(len(pairs.episodes[row].response_ids))]
-            terms = [(1 if row % 2 else -1, log_probs[row, t], pairs.old_log_probs[row, t]) for row, t in tokens]
+            terms = [
+                (1 if row % 2 else -1, log_probs[row, t], pairs.old_log_probs[row, t]) for row, t in tokens
+            ]
         for sign, new, old in terms:
             slope = sign * advantage / scale * weight
             total += max(slope * new, slope * min(max(new, old - eps), old + eps))
@@ -65,7 +71,9 @@ def loss_by_definition(log_probs, pairs, options):
     return total / (pairs.action_mask.sum() if by_tokens else 2 * len(pair_terms))
 
 
-@pytest.mark.parametrize("variant", [{}, {"clipping": "token"}, {"token_average": True}, {"scale_advantage": True}])
+@pytest.mark.parametrize(
+    "variant", [{}, {"clipping": "token"}, {"token_average": True}, {"scale_advantage": True}]
+)
 def test_p3o_losses_match_their_definition(settings, variant):
     algorithm = p3o(settings, kl_coef=0.3, weight_clip=1.5, **variant)
     batch = tiny.batch([(3, 2), (3, 7), (5, 4), (5, 4), (2, 1), (2, 9), (4, 3), (4, 2)])
@@ -77,7 +85,9 @@ def test_p3o_losses_match_their_definition(settings, variant):
     assert 0 < figures["clip_fraction"] < 1
     tiny.close(actual, expected)
     tiny.close(tiny.gradient(actual, algorithm.actor), tiny.gradient(expected, algorithm.actor))
-    whole, parts = (gradients_of_one_step(p3o(settings, micro_batch_tokens=n, **variant), batch) for n in (999, 1))
+    whole, parts = (
+        gradients_of_one_step(p3o(settings, micro_batch_tokens=n, **variant), batch) for n in (999, 1)
+    )
     tiny.close(whole[1], parts[1], 1e-3)
 
 
@@ -130,4 +140,6 @@ def test_each_model_file_works_when_copied_alone(files, tmp_path):
         for name in names.split():
             shutil.copy(tiny.ROOT / name, folder)
     model = tiny.save(tmp_path / "bf16", tiny.language_model().bfloat16())
-    assert tiny.python("-I", "-c", IN_EACH_FOLDER, model, files / "scorer", *folders, cwd=tmp_path).stdout == ""
+    assert (
+        tiny.python("-I", "-c", IN_EACH_FOLDER, model, files / "scorer", *folders, cwd=tmp_path).stdout == ""
+    )

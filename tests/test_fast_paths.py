@@ -38,14 +38,18 @@ def test_same_log_probs_gradients_and_samples(family, layout, monkeypatch):
     actual, expected = actor(*batch.model_inputs()), tiny.plain_log_probs(plain, batch.episodes)[0]
     close(actual, expected)
     weights = torch.randn_like(actual)
-    close(tiny.gradient((actual * weights).sum(), actor), tiny.gradient((expected * weights).sum(), plain), 1e-3)
+    close(
+        tiny.gradient((actual * weights).sum(), actor), tiny.gradient((expected * weights).sum(), plain), 1e-3
+    )
     assert responses(generate(actor, PROMPTS * 2)) == plain_responses(plain, PROMPTS * 2, 6, range(10))
 
 
 def test_each_distinct_prefix_is_computed_once():
     model, batch, seen = tiny.language_model(), branching_batch(), []
     packing.speed_up(model.model, torch.device("cpu"))
-    model.model.layers[0].register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].shape[:2].numel()))
+    model.model.layers[0].register_forward_pre_hook(
+        lambda _, inputs: seen.append(inputs[0].shape[:2].numel())
+    )
     model.model(batch.sequences, batch.attention_mask, use_cache=False)
     rows = [tuple(e.prompt_ids + e.response_ids) for e in batch.episodes]
     assert seen == [len({row[: i + 1] for row in rows for i in range(len(row))})]
@@ -76,7 +80,9 @@ def test_the_static_decoder_compiles_once_and_sees_new_weights(family):
             for parameter in actor.parameters():
                 parameter += torch.randn_like(parameter) * 0.05
     assert counter.frame_count == 1  # one graph, with no break and no recompilation
-    assert responses(generate(actor, [[9] * 125], 9)) == plain_responses(actor.model, [[9] * 125], 9, range(8))
+    assert responses(generate(actor, [[9] * 125], 9)) == plain_responses(
+        actor.model, [[9] * 125], 9, range(8)
+    )
 
 
 def test_the_static_decoder_steps_aside_for_a_window():
@@ -93,7 +99,9 @@ def test_a_micro_batch_never_waits_for_a_device():
     for part in micro_batches(tiny.Batch.of(tiny.episodes(), torch.device("meta")), 30):
         log_probs, values, mask = actor(*part.model_inputs()), critic(*part.model_inputs()), part.action_mask
         old = log_probs.detach()
-        (policy_loss(log_probs, old, old, mask, 0.2, 9)[0] + value_loss(values, old, old, mask, 0.2, 9)).backward()
+        (
+            policy_loss(log_probs, old, old, mask, 0.2, 9)[0] + value_loss(values, old, old, mask, 0.2, 9)
+        ).backward()
     assert model.lm_head.weight.grad.is_meta and critic.value_head.weight.grad.is_meta
 
 
@@ -109,6 +117,8 @@ def test_no_tensor_is_made_on_the_default_device(settings, files, layout, monkey
     def one_step(default_device):
         ppo, generator = PPO(models.load_models(options, task), options), torch.Generator().manual_seed(0)
         with torch.device(default_device):
-            return ppo.learn(tiny.Batch.of(roll_out(task.prompts_for(1), ppo.actor, task, generator), task.device), 1)
+            return ppo.learn(
+                tiny.Batch.of(roll_out(task.prompts_for(1), ppo.actor, task, generator), task.device), 1
+            )
 
     assert one_step("meta") == one_step("cpu")

@@ -20,7 +20,10 @@ def test_log_probs_and_gradients_match_the_plain_forward():
     plain, batch = tiny.language_model("qwen2", vocab_size=20_001), tiny.Batch.of(tiny.episodes(), CUDA)
     fast = copy.deepcopy(plain)
     tune(fast.model, CUDA)
-    actual, expected = Actor(fast.cuda())(*batch.model_inputs()), tiny.plain_log_probs(plain.cuda(), batch.episodes)[0]
+    actual, expected = (
+        Actor(fast.cuda())(*batch.model_inputs()),
+        tiny.plain_log_probs(plain.cuda(), batch.episodes)[0],
+    )
     tiny.close(actual, expected)
     tiny.close(tiny.gradient(actual.sum(), fast), tiny.gradient(expected.sum(), plain), 1e-3)
 
@@ -41,7 +44,14 @@ def test_the_graph_is_captured_and_sees_new_weights():
 
 @pytest.mark.parametrize("changes", [{}, {"compile": True}, {"lora_rank": 8, "gradient_checkpointing": True}])
 def test_a_whole_run_learns(settings, changes):
-    sizes = {"device": "cuda", "precision": "auto", "steps": 20, "batch_size": 32, "lr": 3e-3, "eval_every": 10}
+    sizes = {
+        "device": "cuda",
+        "precision": "auto",
+        "steps": 20,
+        "batch_size": 32,
+        "lr": 3e-3,
+        "eval_every": 10,
+    }
     metrics = tiny.log(tiny.run(**settings | sizes | changes))
     assert abs(metrics[0]["kl"]) < 0.01 and metrics[-1]["reward"] > metrics[0]["reward"] + 1.5
 

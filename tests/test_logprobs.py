@@ -47,7 +47,9 @@ def test_hidden_states_match_float64(seed, monkeypatch):
     labels, temperature = torch.randint(vocabulary, (batch, length)), 0.5 + seed / 8
     expected = exact(hidden.double() @ weight.double().T + bias, labels, temperature)
     actual = log_probs_from_hidden(hidden, weight, bias, labels, temperature, return_entropy=seed % 2 == 0)
-    assert_same_with_gradients(*((actual, expected) if seed % 2 == 0 else ((actual,), expected[:1])), inputs, 3e-4)
+    assert_same_with_gradients(
+        *((actual, expected) if seed % 2 == 0 else ((actual,), expected[:1])), inputs, 3e-4
+    )
 
 
 def test_bfloat16_logits_give_float32_results():
@@ -89,7 +91,9 @@ def test_mismatched_labels_are_refused():
 
 def check_triton_kernels(device):
     def through_kernels(logits, labels, temperature):
-        return logprobs.ChunkedLogProbs.apply(logits, None, None, labels, temperature, True, logprobs.TRITON_KERNELS)
+        return logprobs.ChunkedLogProbs.apply(
+            logits, None, None, labels, temperature, True, logprobs.TRITON_KERNELS
+        )
 
     assert logprobs.cuda_kernels(device) is logprobs.TRITON_KERNELS
     for vocabulary, temperature in [(1, 1.0), (37, 0.7), (2049, 1.0), (9001, 1.6)]:
@@ -119,7 +123,13 @@ def test_triton_kernels_compile(name, architecture):
     from triton.backends.compiler import GPUTarget
 
     kernel = getattr(logprobs, name)
-    types = {"logits": "*bf16", "labels": "*i64", "per_row": "*fp32", "temperature": "fp32", "BLOCK": "constexpr"}
+    types = {
+        "logits": "*bf16",
+        "labels": "*i64",
+        "per_row": "*fp32",
+        "temperature": "fp32",
+        "BLOCK": "constexpr",
+    }
     types["out"] = "*fp32" if name == "reduce_kernel" else "*bf16"
     signature = {argument: types.get(argument, "i32") for argument in kernel.arg_names}
     source = triton.compiler.ASTSource(kernel, signature, {"BLOCK": logprobs.GPU_CHUNK})

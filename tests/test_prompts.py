@@ -19,7 +19,9 @@ def read(tmp_path, name, content, field="prompt"):
     return read_prompts(str(tmp_path / name), field)
 
 
-@pytest.mark.parametrize("saved", [str, lambda text: "\ufeff" + text, lambda text: f"\n{text}\n\n".replace("\n", "\r\n")])
+@pytest.mark.parametrize(
+    "saved", [str, lambda text: "\ufeff" + text, lambda text: f"\n{text}\n\n".replace("\n", "\r\n")]
+)
 @pytest.mark.parametrize(
     ("name", "content"),
     [
@@ -85,7 +87,9 @@ def test_held_out_prompts_never_train(tmp_path):
     path = tiny.write_jsonl(tmp_path / "a.jsonl", [{"prompt": f"p{i % 30}"} for i in range(90)])
     training, held_out = ([p.content for p in part] for part in load_prompts(tiny.options(prompts=path)))
     assert (len(training), len(held_out)) == (81, 3) and not set(training) & set(held_out)
-    training, held_out = (set(optimist.prompts(t)) for t in (optimist.TRAINING_TOPICS, optimist.HELD_OUT_TOPICS))
+    training, held_out = (
+        set(optimist.prompts(t)) for t in (optimist.TRAINING_TOPICS, optimist.HELD_OUT_TOPICS)
+    )
     assert len(held_out) >= 100 and not training & held_out
 
 
@@ -93,7 +97,12 @@ def test_every_prompt_comes_once_an_epoch_with_its_samples_adjacent(settings):
     task = Task(tiny.options(**settings | {"samples_per_prompt": 2}))
     order = [prompt.columns["n"] for step in range(1, 19) for prompt in task.prompts_for(step)]
     first, second = order[:72:2], order[72::2]
-    assert order[::2] == order[1::2] and len(set(first)) == 36 and sorted(first) == sorted(second) and first != second
+    assert (
+        order[::2] == order[1::2]
+        and len(set(first)) == 36
+        and sorted(first) == sorted(second)
+        and first != second
+    )
 
 
 @pytest.mark.parametrize(
@@ -123,7 +132,9 @@ def test_responses_keep_their_tokens_and_lose_stop_strings(settings):
     a, b, ask, bang = task.tokenizer.convert_tokens_to_ids(list("ab?!"))
     rows = [[a, 9999, tiny.EOS], [a, b, ask, bang], [a, b, a, b]]
     batch = tiny.Batch.of([tiny.Episode(None, [5], row, "", True) for row in rows], "cpu")
-    episodes = task.decode([None] * 3, Generation(batch.sequences, batch.attention_mask, batch.action_mask), [tiny.EOS])
+    episodes = task.decode(
+        [None] * 3, Generation(batch.sequences, batch.attention_mask, batch.action_mask), [tiny.EOS]
+    )
     assert [(e.response, e.finished) for e in episodes] == [("a", True), ("ab", True), ("abab", False)]
     assert [e.response_ids for e in episodes] == rows
     assert task.should_stop(torch.tensor(rows[1:])).tolist() == [True, False]

@@ -15,7 +15,10 @@ from ppo_support.errors import RewardError
 from test_algorithm import build, gradients_of_one_step
 from test_run import STATEFUL, assert_same_run
 
-CASES = [[(3, 2), (6, 19), (2, 1), (9, 9), (4, 4), (1, 12)], [(3, 2), (5, 7)]]  # in the second, one rank idles
+CASES = [
+    [(3, 2), (6, 19), (2, 1), (9, 9), (4, 4), (1, 12)],
+    [(3, 2), (5, 7)],
+]  # in the second, one rank idles
 
 
 def torchrun(*command):
@@ -52,7 +55,9 @@ if __name__ == "__main__":
     tiny.run(resume=True, out=folder / "resumed", steps=4)
 
     failing = folder / f"fails_on_{os.environ['RANK']}.py"  # only the second process, at its second step
-    failing.write_text(f"n = [0]\ndef f(prompts, **_):\n n[0] += {ranks.rank()}\n return [1 / (2 - n[0])] * len(prompts)")
+    failing.write_text(
+        f"n = [0]\ndef f(prompts, **_):\n n[0] += {ranks.rank()}\n return [1 / (2 - n[0])] * len(prompts)"
+    )
     with pytest.raises(RewardError, match="ZeroDivisionError"):
         tiny.run(**settings | {"out": folder / "failed", "reward": f"{failing}:f"})
     torch.distributed.destroy_process_group()

@@ -14,7 +14,9 @@ def load(folder, model, text=None, **kwargs):
 
 
 def logits(model, ids, **extra):
-    model.config.pad_token_id = None if hasattr(model, "score") else 0  # so a decoder reads its very last token
+    model.config.pad_token_id = (
+        None if hasattr(model, "score") else 0
+    )  # so a decoder reads its very last token
     return model(torch.tensor([ids]), **extra).logits[0]
 
 

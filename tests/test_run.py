@@ -21,7 +21,16 @@ from ppo_support.options import Options, flag, parse_options
 from test_algorithm import build, gradients_of_one_step
 from tiny import close
 
-METRICS = {"step", "reward", "kl", "entropy", "policy_loss", "value_loss", "clip_fraction", "explained_variance"}
+METRICS = {
+    "step",
+    "reward",
+    "kl",
+    "entropy",
+    "policy_loss",
+    "value_loss",
+    "clip_fraction",
+    "explained_variance",
+}
 METRICS |= {"response_tokens", "finished_fraction"}
 STATEFUL = {"steps": 4, "eval_every": 2, "save_every": 1, "kl_target": 0.01, "scale_scores": True}
 
@@ -37,7 +46,9 @@ def assert_same_run(actual, expected):
 
 def with_reward(settings, body):
     path = settings["out"].parent / "reward.py"
-    path.write_text(f"import os, signal\ncalls = []\ndef f(completions, **kw):\n    calls.append(kw)\n    {body}\n")
+    path.write_text(
+        f"import os, signal\ncalls = []\ndef f(completions, **kw):\n    calls.append(kw)\n    {body}\n"
+    )
     return settings | {"reward": f"{path}:f"}
 
 
@@ -47,8 +58,12 @@ def test_a_run_learns_and_writes_its_folder(settings, capsys):
     metrics, evaluations = tiny.log(out), tiny.log(out, "eval.jsonl")
     assert [row["step"] for row in metrics] == list(range(1, 13)) and set(metrics[0]) >= METRICS
     assert metrics[-1]["reward"] > metrics[0]["reward"] + 1.5
-    assert [row["step"] for row in evaluations] == [0, 5, 10, 12] and len(tiny.log(out, "samples.jsonl")) == 16
-    assert set(json.loads((out / "config.json").read_text())) == {f.name for f in fields(Options)} | {"versions"}
+    assert [row["step"] for row in evaluations] == [0, 5, 10, 12] and len(
+        tiny.log(out, "samples.jsonl")
+    ) == 16
+    assert set(json.loads((out / "config.json").read_text())) == {f.name for f in fields(Options)} | {
+        "versions"
+    }
     assert (out / "curves.png").read_bytes().startswith(b"\x89PNG")
     assert "before" in capsys.readouterr().out
     with pytest.raises(UserError, match="not empty"):
@@ -95,7 +110,9 @@ def test_a_starting_adapter_is_part_of_the_reference(settings, tmp_path):
     ppo, batch = build(settings, model=first / "adapter", lora_rank=2), tiny.batch()
     merged = transformers.AutoModelForCausalLM.from_pretrained(first / "model")
     close(ppo.reference(*batch.model_inputs()), tiny.plain_log_probs(merged, batch.episodes)[0])
-    second = tiny.run(**settings | {"model": first / "adapter", "lora_rank": 2, "lr": 0, "out": tmp_path / "second"})
+    second = tiny.run(
+        **settings | {"model": first / "adapter", "lora_rank": 2, "lr": 0, "out": tmp_path / "second"}
+    )
     assert tiny.log(second)[0]["kl"] == 0
     close(load_file(second / "model/model.safetensors"), load_file(first / "model/model.safetensors"))
 
@@ -112,7 +129,10 @@ def test_lora_holds_the_frozen_weights_once(settings):
 @pytest.mark.parametrize("lora_rank", [0, 4])
 def test_gradient_checkpointing_recomputes_with_equal_gradients(settings, lora_rank):
     def measure(on):
-        ppo, calls = build(settings, lora_rank=lora_rank, **({"gradient_checkpointing": True} if on else {})), []
+        ppo, calls = (
+            build(settings, lora_rank=lora_rank, **({"gradient_checkpointing": True} if on else {})),
+            [],
+        )
         for backbone in (ppo.actor.model.model, ppo.critic.backbone):
             backbone.layers[0].mlp.register_forward_pre_hook(lambda *_: calls.append(torch.is_grad_enabled()))
         return gradients_of_one_step(ppo, tiny.batch())[1], sum(calls)
@@ -220,9 +240,13 @@ def test_a_reward_function_is_called_as_trl_calls_it(settings, tmp_path):
     chat = [{"role": "user", "content": "Hi"}]
     prompts = tiny.write_jsonl(tmp_path / "chat.jsonl", [{"prompt": chat, "answer": 42}])
     body = "calls.append(completions); return [0] * 8"
-    tiny.run(**with_reward(settings, body) | {"prompts": prompts, "steps": 1, "stop": "a", "max_new_tokens": 60})
+    tiny.run(
+        **with_reward(settings, body) | {"prompts": prompts, "steps": 1, "stop": "a", "max_new_tokens": 60}
+    )
     arguments, completions = sys.modules["user_reward"].calls
-    texts = [tiny.tokenizer().decode(ids, skip_special_tokens=True) for ids in arguments.pop("completion_ids")]
+    texts = [
+        tiny.tokenizer().decode(ids, skip_special_tokens=True) for ids in arguments.pop("completion_ids")
+    ]
     assert arguments == {"prompts": [chat] * 8, "answer": [42] * 8}
     assert completions == [[{"role": "assistant", "content": text.removesuffix("a")}] for text in texts]
     assert any(text.endswith("a") for text in texts)
@@ -232,7 +256,10 @@ def test_what_resume_refuses(settings, tmp_path):
     prompts = tmp_path / "prompts.txt"
     prompts.write_text("a\nb\nc")
     out = tiny.run(**settings | {"prompts": prompts})
-    for changes, message in [({"lr": 0.5, "seed": 1}, "--lr 0.001, --seed 0"), ({"steps": 1}, "--steps 1 is below")]:
+    for changes, message in [
+        ({"lr": 0.5, "seed": 1}, "--lr 0.001, --seed 0"),
+        ({"steps": 1}, "--steps 1 is below"),
+    ]:
         with pytest.raises(UserError, match=message):
             tiny.run(resume=True, out=out, **changes)
     with pytest.raises(UserError, match="does not exist"):
@@ -245,7 +272,10 @@ def test_what_resume_refuses(settings, tmp_path):
         def __reduce__(self):
             return Path.touch, (tmp_path / "ran",)
 
-    for content, message in [({"version": storage.CHECKPOINT_VERSION + 1}, "has format"), (Payload(), "cannot load")]:
+    for content, message in [
+        ({"version": storage.CHECKPOINT_VERSION + 1}, "has format"),
+        (Payload(), "cannot load"),
+    ]:
         torch.save(content, out / "checkpoint.pt")
         with pytest.raises(UserError, match=message):
             tiny.run(resume=True, out=out)
@@ -290,7 +320,11 @@ def test_help_is_grouped_and_shows_defaults(capsys):
     with pytest.raises(SystemExit):
         parse_options(["--help"])
     text = " ".join(capsys.readouterr().out.split())
-    assert all(flag(f.name) in text for f in fields(Options)) and "sampling:" in text and "(default: 0.95)" in text
+    assert (
+        all(flag(f.name) in text for f in fields(Options))
+        and "sampling:" in text
+        and "(default: 0.95)" in text
+    )
 
 
 def test_text_cannot_command_the_terminal(capsys):
@@ -307,7 +341,11 @@ def test_tensorboard(settings):
 
 def test_weights_and_biases(settings, monkeypatch):
     wandb = pytest.importorskip("wandb")
-    for name, value in {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "WANDB_CONSOLE": "off"}.items():
+    for name, value in {
+        "WANDB_MODE": "offline",
+        "WANDB_ERROR_REPORTING": "false",
+        "WANDB_CONSOLE": "off",
+    }.items():
         monkeypatch.setenv(name, value)
     out = tiny.run(**settings | {"report_to": "wandb"})
     wandb.teardown()

@@ -42,14 +42,18 @@ def tokenizer(template=TEMPLATE, bos=True, **kwargs):
             "<bos> $A", "<bos> $A <sep> $B:1", [("<bos>", BOS), ("<sep>", SEP)]
         )
     names = {f"{name}_token": f"<{name}>" for name in ("pad", "eos", "bos", "unk", "sep")}
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, chat_template=template, **names, **kwargs)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, chat_template=template, **names, **kwargs
+    )
 
 
 def config(family="llama", **changes):
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "vocab_size": len(TOKENS)}
     sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 160}
     sizes |= {"pad_token_id": PAD, "eos_token_id": EOS, "bos_token_id": BOS, "initializer_range": 0.2}
-    sizes = {key: value for key, value in (sizes | SPECIAL_SIZES.get(family, {})).items() if value is not None}
+    sizes = {
+        key: value for key, value in (sizes | SPECIAL_SIZES.get(family, {})).items() if value is not None
+    }
     return transformers.AutoConfig.for_model(family, **sizes | changes)
 
 
@@ -96,7 +100,9 @@ def plain_log_probs(model, rows, temperature=1.0):
         distribution = torch.distributions.Categorical(logits=logits / temperature)
         log_probs.append(distribution.log_prob(ids[0, len(row.prompt_ids) :]))
         entropies.append(distribution.entropy())
-    return [torch.nn.utils.rnn.pad_sequence(rows, batch_first=True).float() for rows in (log_probs, entropies)]
+    return [
+        torch.nn.utils.rnn.pad_sequence(rows, batch_first=True).float() for rows in (log_probs, entropies)
+    ]
 
 
 def gradient(loss, module):
