@@ -73,12 +73,13 @@ class RewardModel(nn.Module):
     ) -> Tensor:
         """float32 scores [B], whatever side the padding is on; or [B, T], one after every token."""
         lengths = attention_mask.sum(-1).long()
-        if not lengths.all():
+        if not torch.compiler.is_exporting() and not lengths.all():
             raise ValueError("cannot score a row that is all padding")
         if per_token and self.is_encoder:
             raise ValueError("only a decoder has a score for every token")
         # Move all padding to the right, so that positions start at 0 and an encoder's [CLS] is first.
-        order = attention_mask.long().argsort(dim=-1, descending=True, stable=True)
+        columns = torch.ones_like(input_ids).cumsum(-1)
+        order = (columns + (attention_mask == 0) * input_ids.shape[1]).argsort(-1)
         inputs = {"input_ids": input_ids, "attention_mask": attention_mask, **extra}
         inputs = {name: tensor.gather(1, order) for name, tensor in inputs.items()}
         if self.is_encoder:
@@ -87,7 +88,8 @@ class RewardModel(nn.Module):
         if per_token:
             scores = self.to_scores(self.head(hidden)).gather(1, order.argsort(-1))
             return scores.where(attention_mask.bool(), 0)
-        return self.to_scores(self.head(hidden[torch.arange(len(hidden), device=hidden.device), lengths - 1]))
+        last = (lengths - 1)[:, None, None].expand(-1, 1, hidden.shape[-1])
+        return self.to_scores(self.head(hidden.gather(1, last)[:, 0]))
 
     def to_scores(self, logits: Tensor) -> Tensor:
         """The one logit, or a label's log-odds: log p - log(1 - p)."""
@@ -139,11 +141,11 @@ class RewardModel(nn.Module):
             return {"input_ids": encoding["input_ids"] or [self.tokenizer.eos_token_id]}
         return encoding
 
-    def pad(self, rows: Sequence[Encoding]) -> dict[str, Tensor]:
+    def pad(self, rows: Sequence[Encoding], device: Any = None) -> dict[str, Tensor]:
         rows = [row | {"attention_mask": [1] * len(row["input_ids"])} for row in rows]
         columns = {name: [torch.tensor(row[name], device="cpu") for row in rows] for name in rows[0]}
         pad = functools.partial(nn.utils.rnn.pad_sequence, batch_first=True)
-        return {name: pad(column).to(self.backbone.device) for name, column in columns.items()}
+        return {name: pad(column).to(device or self.backbone.device) for name, column in columns.items()}
 
 
 def compute_in_float32(head: nn.Module) -> nn.Module:

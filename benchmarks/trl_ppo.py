@@ -17,7 +17,7 @@ from ppo_support.task import Task
 
 
 def run_trl(options: Options, micro_batch_sizes: list[int]) -> list[dict[str, float]]:
-    """One row of figures per step. Step i takes micro_batch_sizes[i] rows at a time; the least comes first."""
+    """Figures for each step. Step i takes micro_batch_sizes[i] rows at a time; the least comes first."""
     task = Task(options)  # the same prompts, tokens and scorer
     mixed = task.dtype == torch.bfloat16
     os.environ["ACCELERATE_MIXED_PRECISION"] = "bf16" if mixed else "no"  # on a CPU, bf16=True is not enough

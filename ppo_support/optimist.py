@@ -6,13 +6,13 @@ REWARD = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 PROMPT_SETTINGS = {"max_new_tokens": 32}
 # For these prompts with this reward. Unclipped, its log-odds pay most for an empty "It's great!".
 SETTINGS = {
-    "steps": 28,
+    "steps": 30,
     "epochs": 1,
-    "lr": 3e-5,
+    "lr": 4e-5,
     "critic_lr": 1e-4,
-    "kl_coef": 0.3,
+    "kl_coef": 0.25,
     "score_clip": 4.0,
-    "unfinished_penalty": 1.0,
+    "unfinished_penalty": 0.5,
 }
 
 TEMPLATES = (

@@ -38,7 +38,7 @@ def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
 
 
 def keep_freed_memory() -> None:
-    """glibc returns large freed blocks to the system, and faulting them in again takes a tenth of a CPU step."""
+    """glibc gives large freed blocks back, and faulting them in again takes a tenth of a CPU step."""
     if platform.libc_ver()[0] == "glibc":
         for threshold in (-1, -3):  # M_TRIM_THRESHOLD and M_MMAP_THRESHOLD
             ctypes.CDLL(None).mallopt(threshold, 2**31 - 1)

@@ -44,14 +44,14 @@ def show_before_and_after(folder: Path, shown: int = 6) -> None:
         for name, result in ends.items()
     }
     count = len(samples["after"])
-    for i in range(0, count, count // shown + (count % shown > 0) | 1):
+    for i in sorted({n * (count - 1) // (shown - 1) for n in range(shown)}):
         say(f"\n{as_messages(samples['after'][i]['prompt'])[-1]['content'][-300:]}")
         for name, rows in samples.items():
             say(f"  {name:6} {rows[i]['score']:+5.1f}  {' '.join(rows[i]['response'].split())[:300]}")
     say(f"\nOn {count} held-out prompts:")
     for name, result in ends.items():
-        figures = "reward {reward:+.2f}, {positive_fraction:.0%} above 0, {finished_fraction:.0%} finished, KL {kl:.1f}"
-        say(f"  {name:6} {figures.format(**result)}")
+        shares = f"{result['positive_fraction']:.0%} above 0, {result['finished_fraction']:.0%} finished"
+        say(f"  {name:6} reward {result['reward']:+.2f}, {shares}, KL {result['kl']:.1f}")
 
 
 def plot_curves(folder: Path) -> None:

@@ -59,8 +59,10 @@ def load_reward_model(
     return model
 
 
-def prepare_reward_model(model: RewardModel, device: torch.device, dtype: torch.dtype) -> None:
-    if not model.is_encoder:
+def prepare_reward_model(
+    model: RewardModel, device: torch.device, dtype: torch.dtype, pack: bool = True
+) -> None:
+    if pack and not model.is_encoder:
         speed_up(model.backbone, device)
     place(model.backbone.base_model, device, dtype)  # the head stays in float32
     model.to(device)

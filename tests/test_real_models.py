@@ -34,15 +34,10 @@ def test_bfloat16_stays_close_to_float32(model, bound):
         tiny.gradient((advantages * new).sum(), models.actor),
         tiny.gradient((advantages * exact).sum(), plain),
     )
-    angle = (
-        2
-        * torch.asin(
-            (fast / fast.square().sum().sqrt() - slow / slow.square().sum().sqrt()).square().sum().sqrt() / 2
-        )
-    ).rad2deg()
-    print(
-        f"ratio error {ratio_error.mean():.4f} (max {ratio_error.max():.3f}), log-prob error {error.mean():.4f}, {angle:.1f} degrees"
-    )
+    lengths = fast.square().sum().sqrt() * slow.square().sum().sqrt()
+    angle = ((fast * slow).sum() / lengths).acos().rad2deg()
+    print(f"ratio error {ratio_error.mean():.4f}, at most {ratio_error.max():.3f}")
+    print(f"log-prob error {error.mean():.4f}, gradient angle {angle:.1f} degrees")
     assert abs(metrics["kl"]) < 1e-4
     assert ratio_error.mean() < 0.03 and ratio_error.max() < 0.2  # noise alone never reaches the clip
     assert error.mean() < bound and angle < 8

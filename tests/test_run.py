@@ -159,16 +159,17 @@ out, arguments = sys.argv[1], sys.argv[2:]
 
 def run(name, moment):
     '''In a child that is killed at its nth change to the folder. Says whether it was.'''
+    config = f"{out}/{name}/config.json"
     if (child := os.fork()) == 0:
         def watch(event, details):
             nonlocal moment
             writes = event == "open" and any(letter in (details[1] or "") for letter in "wa+")
-            if (writes or event in ("os.rename", "shutil.rmtree")) and os.path.exists(f"{out}/{name}/config.json"):
+            if (writes or event in ("os.rename", "shutil.rmtree")) and os.path.exists(config):
                 if (moment := moment - 1) == 0:
                     os.kill(os.getpid(), signal.SIGKILL)
         sys.addaudithook(watch)
-        resume = os.path.exists(f"{out}/{name}/config.json")
-        ppo_demo.train(ppo_demo.parse_options([*(["--resume"] if resume else arguments), f"--out={out}/{name}"]))
+        given = ["--resume"] if os.path.exists(config) else arguments
+        ppo_demo.train(ppo_demo.parse_options([*given, f"--out={out}/{name}"]))
         os._exit(0)
     status = os.waitpid(child, 0)[1]
     assert status in (0, signal.SIGKILL), status

@@ -1,0 +1,72 @@
+"""What the tools share: arguments, new folders, and batches by a token budget."""
+
+import argparse
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from ppo_support.errors import UserError
+from ppo_support.storage import replacing
+from reward import TEXT_FORMATS
+
+
+class Help(argparse.RawDescriptionHelpFormatter, argparse.ArgumentDefaultsHelpFormatter):
+    pass
+
+
+def new_parser(description: str | None) -> argparse.ArgumentParser:
+    return argparse.ArgumentParser(description=description, formatter_class=Help)
+
+
+def positive(kind: Callable) -> Callable:
+    def positive_number(text: str) -> Any:
+        if not 0 < (value := kind(text)) < float("inf"):
+            raise ValueError
+        return value
+
+    return positive_number
+
+
+def add_reward_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--reward", required=True, help="hub id, folder or bare state dict")
+    parser.add_argument("--revision", help="of a hub id")
+    parser.add_argument("--reward-base", help="the base model of a bare state dict")
+    parser.add_argument("--reward-label", help="the label to reward, if a classifier has no 'positive'")
+    parser.add_argument("--reward-format", choices=TEXT_FORMATS, help="concat skips the chat template")
+
+
+def add_compute_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", default="auto", help="cuda, mps or cpu")
+    parser.add_argument("--precision", default="auto", choices=["auto", "bf16", "fp32"], help="of compute")
+    parser.add_argument("--batch-tokens", type=positive(int), default=4096, help="padded tokens per pass")
+
+
+@contextmanager
+def new_folder(name: str | Path) -> Iterator[Path]:
+    """Yields a folder to fill, which gets its name once it is whole. Refuses a name that is in use."""
+    path = Path(name).resolve()
+
+    def check_free() -> None:
+        if path.exists() and not (path.is_dir() and not any(path.iterdir())):
+            raise UserError(f"{name} already exists: choose another --out")
+
+    check_free()
+    with replacing(path) as partial:
+        partial.mkdir(parents=True)
+        yield partial
+        check_free()
+
+
+def by_token_budget(items: Iterable[Any], length: Callable[[Any], int], budget: int) -> Iterator[list[Any]]:
+    """Consecutive items, in batches of at most `budget` padded tokens or else one item."""
+    batch: list[Any] = []
+    longest = 0
+    for item in items:
+        if batch and (len(batch) + 1) * max(longest, length(item)) > budget:
+            yield batch
+            batch, longest = [], 0
+        batch.append(item)
+        longest = max(longest, length(item))
+    if batch:
+        yield batch
