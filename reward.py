@@ -79,7 +79,7 @@ class RewardModel(nn.Module):
             raise ValueError("only a decoder has a score for every token")
         # Move all padding to the right, so that positions start at 0 and an encoder's [CLS] is first.
         columns = torch.ones_like(input_ids).cumsum(-1)
-        order = (columns + (attention_mask == 0) * input_ids.shape[1]).argsort(-1)
+        order = columns.where(attention_mask.bool(), columns + columns[:, -1:]).argsort(-1)
         inputs = {"input_ids": input_ids, "attention_mask": attention_mask, **extra}
         inputs = {name: tensor.gather(1, order) for name, tensor in inputs.items()}
         if self.is_encoder:

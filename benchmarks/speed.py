@@ -62,6 +62,7 @@ def best_micro_batch(options: Options) -> int:
 
 
 def report(name: str, steps: list[dict[str, float]]) -> tuple[float, float]:
+    steps = steps[1:] or steps
     average = {key: mean(step[key] for step in steps) for key in ("seconds", "response_tokens", *PHASES)}
     phases = {phase: average[phase] for phase in PHASES}
     phases["other passes"] = average["seconds"] - sum(phases.values())
@@ -79,17 +80,18 @@ def compare(name: str, arguments: Any, extra: list[str], folder: Path) -> None:
     print(f"{name}: {WORKS[name]} {' '.join(extra)}", flush=True)
     if work["model"] == QWEN_SHAPE:
         work["model"], work["reward"] = in_new_process(build_qwen_shape, folder)
-    prompts = make_prompts(work["prompts"], work["batch_size"] // work["samples_per_prompt"], arguments.seed)
+    kind = work["prompts"]
     work["prompts"] = work["eval_prompts"] = folder / "prompts.json"
-    work["prompts"].write_text(json.dumps(prompts))
     work |= {"steps": 1 + arguments.steps, "eval_every": 0, "save_every": 0, "out": folder / "ours"}
     options = parse_options([f"{flag(key)}={value}" for key, value in work.items()] + extra)
+    prompts = make_prompts(kind, options.batch_size // options.samples_per_prompt, arguments.seed)
+    work["prompts"].write_text(json.dumps(prompts))
 
-    seconds, memory = report("Plain PPO", in_new_process(run_ours, options)[1:])
+    seconds, memory = report("Plain PPO", in_new_process(run_ours, options))
     if not arguments.alone:
         options = replace(options, out=str(folder / "trl"))
         micro = arguments.trl_micro_batch or best_micro_batch(options)
-        trl_seconds, trl_memory = report("TRL", in_new_process(run_trl, options, [micro] * options.steps)[1:])
+        trl_seconds, trl_memory = report("TRL", in_new_process(run_trl, options, [micro] * options.steps))
         ratios = f"{trl_seconds / seconds:.2f}x as fast, in {memory / trl_memory:.0%} of the memory"
         print(f"  {ratios} (TRL's micro-batch: {micro})", flush=True)
 
@@ -97,7 +99,7 @@ def compare(name: str, arguments: Any, extra: list[str], folder: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("works", nargs="*", help=f"any of {', '.join(WORKS)}")
-    parser.add_argument("--steps", type=int, default=1, help="timed steps")
+    parser.add_argument("--steps", type=int, default=1, help="timed steps; 0 reports the warm-up")
     parser.add_argument("--seed", type=int, default=0, help="of the prompts")
     parser.add_argument("--trl-micro-batch", type=int, help="skips the search for TRL's best size")
     parser.add_argument("--alone", action="store_true", help="without TRL")

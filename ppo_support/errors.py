@@ -25,7 +25,7 @@ def printable(text: str) -> str:
 
 @contextmanager
 def exit_with_message(
-    memory_advice: str = "Lower --micro-batch-tokens, or use --gradient-checkpointing or --lora-rank.",
+    memory_advice: str = "Lower --micro-batch-tokens to 512, or use --gradient-checkpointing or --lora-rank.",
 ) -> Iterator[None]:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()

@@ -4,7 +4,7 @@ import argparse
 import json
 import math
 import time
-from dataclasses import MISSING, dataclass, field, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
 
@@ -75,7 +75,7 @@ class Options:
 
     device: str = option("auto", "cuda, mps or cpu", group="hardware")
     precision: Literal["auto", "bf16", "fp32"] = option("auto", "of the compute; weights stay float32")
-    micro_batch_tokens: int = option(2048, "padded tokens per pass; lower it to save memory", 1)
+    micro_batch_tokens: int = option(0, "padded tokens per pass; 0 chooses 1024 to 16384", 0)
     gradient_checkpointing: bool = option(False, "recompute layers to save memory")
     compile: bool = option(False, "decode through a CUDA graph")
 
@@ -98,6 +98,8 @@ class Options:
             raise UserError(f"--minibatches {self.minibatches} is more than --batch-size {self.batch_size}")
         if self.kl_target and not self.kl_coef:
             raise UserError("--kl-target multiplies --kl-coef, which therefore cannot be 0")
+        if self.lora_alpha != Options.lora_alpha and not self.lora_rank:
+            raise UserError("--lora-alpha needs --lora-rank")
         if "" in self.stop:
             raise UserError("--stop strings cannot be empty")
 
@@ -126,9 +128,11 @@ class Parser(HfArgumentParser):
         if "limits" in kwargs:
             group, shown, _ = kwargs.pop("group"), kwargs.pop("shown"), kwargs.pop("limits")
             self.section = self.add_argument_group(group) if group else self.section
-            kwargs["help"] += "" if shown in (None, "", [], MISSING) else f" (default: {shown})"
+            kwargs["help"] += "" if shown in (None, "", []) else f" (default: {shown})"
         elif names[0] == "-h":
             return super().add_argument(*names, **kwargs)
+        if kwargs.get("nargs") == "+":
+            kwargs["action"] = "extend"  # a second --stop adds to the first
         kwargs |= {"default": argparse.SUPPRESS, "required": False}
         return self.section.add_argument(names[-1], **kwargs)
 

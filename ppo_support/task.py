@@ -5,6 +5,7 @@ import hashlib
 import json
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,7 +23,7 @@ from ppo_support.rewards import load_reward
 from reward import Messages, as_messages, plain_text, shorten, tokenize_once
 
 CHECKED_PROMPTS = 10_000  # tokenized before training; any more are tokenized when their turn comes
-SAMPLING_FACTOR = 16  # a cached token takes far less memory than one kept for backward
+SAMPLING_FACTOR = 32  # a cached token takes far less memory than one kept for backward
 
 
 def adapter_base(name: str) -> str | None:
@@ -36,6 +37,12 @@ def source_of(filename: str, name: str) -> str:
     base = adapter_base(name)
     lacks = base and not cached_file(name, filename, _raise_exceptions_for_missing_entries=False)
     return source_of(filename, base) if base and lacks else name
+
+
+def token_budget(config: Any, device: torch.device) -> int:
+    """About 1.5 GB of activations for models up to 0.5B, and eight times that on a large GPU."""
+    is_roomy = device.type == "cuda" and torch.cuda.get_device_properties(device).total_memory > 40e9
+    return (2048 if config.hidden_size <= 768 else 1024) * (8 if is_roomy else 1)
 
 
 def seed_for(*parts: object) -> int:
@@ -61,10 +68,12 @@ class Task:
             )
             source = source_of("tokenizer_config.json", options.model)
             self.tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+        config = config.get_text_config()
+        options.micro_batch_tokens = options.micro_batch_tokens or token_budget(config, self.device)
         self.vocabulary = len(self.tokenizer)
         self.templated = bool(options.chat_template and self.tokenizer.chat_template)
         self.should_stop = self.reached_stop_string if options.stop else None
-        self.check_lengths(getattr(config.get_text_config(), "max_position_embeddings", None))
+        self.check_lengths(getattr(config, "max_position_embeddings", None))
         columns = {name for prompt in self.training + self.held_out for name in prompt.columns}
         self.reward = load_reward(options, sorted(columns), self.device, self.dtype)
 

@@ -317,6 +317,10 @@ def test_the_demos_settings_stay_with_the_demo():
     assert tiny.options(lora_rank=8, lr=1e-5).lr == 1e-5 and tiny.options(lora_rank=8).lr > demo.lr
 
 
+def test_repeated_stop_strings_add_up():
+    assert parse_options(["--stop", "a", "b", "--stop", "c"]).stop == ["a", "b", "c"]
+
+
 def test_help_is_grouped_and_shows_defaults(capsys):
     with pytest.raises(SystemExit):
         parse_options(["--help"])

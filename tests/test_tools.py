@@ -12,6 +12,7 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+from torch._dynamo.testing import CompileCounter
 
 import tiny
 from ppo_support.errors import UserError
@@ -209,7 +210,7 @@ def test_score_per_token_of_the_plain_concatenation(job):
 
 
 def test_score_compiled(job, monkeypatch):
-    counter = torch._dynamo.testing.CompileCounter()  # traces as usual, and skips the slow code generation
+    counter = CompileCounter()  # traces as usual, and skips the slow code generation
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=counter))
     assert_scored(scored_rows(job, compile=True, batch_tokens=999), plain_scores(job["reward"]))
     assert counter.frame_count > 0
