@@ -8,9 +8,9 @@ PROMPT_SETTINGS = {"max_new_tokens": 32}
 SETTINGS = {
     "steps": 30,
     "epochs": 1,
-    "lr": 3e-5,
+    "lr": 4e-5,
     "critic_lr": 1e-4,
-    "kl_coef": 0.4,
+    "kl_coef": 0.35,
     "score_clip": 5.0,
     "unfinished_penalty": 0.2,
 }
