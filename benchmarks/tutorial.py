@@ -32,13 +32,17 @@ def draw(name: str, tokens: list[list[str]], panels: dict[str, torch.Tensor], nu
     """Each panel's values fill the last columns."""
     figure = Figure(figsize=(9, 1.6 * len(panels)), layout="constrained")
     for axes, (title, values) in zip(figure.subplots(len(panels)), panels.items(), strict=True):
-        cells = torch.nn.functional.pad(values.float(), (len(tokens[0]) - values.shape[1], 0), value=torch.nan)
+        cells = torch.nn.functional.pad(
+            values.float(), (len(tokens[0]) - values.shape[1], 0), value=torch.nan
+        )
         limit = 2 * values.abs().max().item()
         axes.pcolormesh(cells, cmap="RdBu", vmin=-limit, vmax=limit, edgecolors="white", linewidth=2)
         for row, words in enumerate(tokens):
             for column, (word, value) in enumerate(zip(words, cells[row], strict=True)):
                 number = "" if value.isnan() else format(value.item(), number_format)
-                axes.text(column + 0.5, row + 0.5, f"{word}\n{number}", ha="center", va="center", parse_math=False)
+                axes.text(
+                    column + 0.5, row + 0.5, f"{word}\n{number}", ha="center", va="center", parse_math=False
+                )
         axes.set_title(title, loc="left")
         axes.invert_yaxis()
         axes.axis("off")
@@ -47,7 +51,10 @@ def draw(name: str, tokens: list[list[str]], panels: dict[str, torch.Tensor], nu
 
 if __name__ == "__main__":
     page = run_page(PAGE.read_text(encoding="utf-8"))[1]
-    masks = {"attention_mask [B, T]": page["attention_mask"], "action_mask [B, A]": page["action_mask"].long()}
+    masks = {
+        "attention_mask [B, T]": page["attention_mask"],
+        "action_mask [B, A]": page["action_mask"].long(),
+    }
     draw("masks.png", page["tokens"], masks, ".0f")
     advantages = {"advantages": page["advantages"], "whitened": page["whitened"]}
     draw("advantages.png", page["tokens"], advantages, "+.2f")

@@ -25,6 +25,8 @@ from ppo_support.static_decoder import StaticDecoder
 from ppo_support.storage import replacing
 from ppo_support.task import Task, adapter_base
 
+TRIAL_TEXT = "Write one short sentence about a traffic jam. It was a long day, and nobody wanted to talk."
+
 
 @dataclass
 class Models:
@@ -59,6 +61,8 @@ def load_models(options: Options, task: Task, with_critic: bool = True) -> Model
     if task.tokenizer.eos_token_id not in [None, *reference.eos_token_ids]:
         reference.eos_token_ids.append(task.tokenizer.eos_token_id)
     tune(model.get_decoder(), task.device)
+    if options.precision == "auto" and task.dtype == torch.bfloat16 and not suits_bfloat16(reference, task):
+        task.dtype = torch.float32
 
     # With LoRA all three models are trees of modules over the same frozen weights. So the reference is
     # the actor with its adapter off, and nothing is switched between a forward and its backward.
@@ -100,6 +104,16 @@ def tune(backbone: Any, device: torch.device) -> None:
             if isinstance(child, NewGELUActivation):  # GPT-2 spells this formula out in eight passes
                 setattr(module, name, nn.GELU(approximate="tanh"))
     speed_up(backbone, device)
+
+
+@torch.no_grad()
+def suits_bfloat16(actor: Actor, task: Task) -> bool:
+    """In some models, such as pythia-70m, rounding alone moves a probability as far as PPO's clip allows."""
+    ids = torch.tensor([task.tokenizer.encode(TRIAL_TEXT)[: task.context]])
+    inputs = (ids, torch.ones_like(ids), ids.shape[1] - 1)
+    rounded = {name: parameter.bfloat16() for name, parameter in actor.named_parameters()}
+    error = torch.func.functional_call(actor, rounded, inputs) - actor(*inputs)
+    return error.abs().mean().item() < 0.15
 
 
 def use_flash_attention(model: Any) -> None:

@@ -69,11 +69,14 @@ class Task:
             source = source_of("tokenizer_config.json", options.model)
             self.tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
         config = config.get_text_config()
+        if not hasattr(config, "num_attention_heads") or config.is_encoder_decoder:
+            raise UserError(f"{options.model} is not a decoder-only transformer")
         options.micro_batch_tokens = options.micro_batch_tokens or token_budget(config, self.device)
         self.vocabulary = len(self.tokenizer)
         self.templated = bool(options.chat_template and self.tokenizer.chat_template)
         self.should_stop = self.reached_stop_string if options.stop else None
-        self.check_lengths(getattr(config, "max_position_embeddings", None))
+        self.context = getattr(config, "max_position_embeddings", None)
+        self.check_lengths(self.context)
         columns = {name for prompt in self.training + self.held_out for name in prompt.columns}
         self.reward = load_reward(options, sorted(columns), self.device, self.dtype)
 

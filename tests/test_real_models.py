@@ -46,3 +46,11 @@ def test_bfloat16_stays_close_to_float32(model, bound):
         [tiny.Episode(task.held_out[0], [], [], text, True) for text in ("I love it.", "Awful.")]
     )
     assert good > 4 and bad < -4
+
+
+def test_auto_precision_leaves_bfloat16_where_it_is_too_coarse():
+    for model, suits in {"EleutherAI/pythia-70m": False, "openai-community/gpt2": True}.items():
+        options = tiny.options(model=model, device="cpu", steps=1)
+        task = Task(options)
+        task.dtype = torch.bfloat16  # as on hardware that has it
+        assert (load_models(options, task, with_critic=False).actor.model.dtype == torch.bfloat16) == suits

@@ -305,6 +305,13 @@ def test_bad_input_gives_a_short_message_and_leaves_nothing(settings, changes, m
     assert len(stopped.value.code) < 500 and not settings["out"].exists()
 
 
+def test_a_recurrent_model_is_refused(settings, tmp_path):
+    transformers.RwkvConfig().save_pretrained(tmp_path / "rwkv")  # it would ignore the attention mask
+    tiny.tokenizer().save_pretrained(tmp_path / "rwkv")
+    with pytest.raises(UserError, match="not a decoder-only transformer"):
+        tiny.run(**settings | {"model": tmp_path / "rwkv"})
+
+
 def test_out_of_memory_names_the_option():
     with pytest.raises(SystemExit, match="--micro-batch-tokens"), exit_with_message():
         torch.empty(2**60, dtype=torch.uint8)
