@@ -37,7 +37,7 @@ class Stopwatch(Counter):
         def timed(*args: Any, **kwargs: Any) -> Any:
             started = now()
             result = plain(*args, **kwargs)
-            self[phase] += now() - started
+            self[phase] += now() - started  # type: ignore[assignment]
             return result
 
         setattr(owner, function, timed)

@@ -24,7 +24,9 @@ def run_trl(options: Options, micro_batch_sizes: list[int]) -> list[dict[str, fl
     os.environ["TRL_EXPERIMENTAL_SILENCE"] = "1"
     warnings.simplefilter("ignore")
     trl = require("trl.experimental.ppo.ppo_trainer", "trl==1.12.0")
-    tokenizer, rows, clock = task.tokenizer, [], Stopwatch()
+    tokenizer = task.tokenizer
+    rows: list[dict[str, float]] = []
+    clock: Any = Stopwatch()
     # TRL finds padding by its id, so that must be a token which neither prompts nor responses hold.
     tokenizer.pad_token = tokenizer.convert_ids_to_tokens(tokenizer.encode("\0", add_special_tokens=False)[0])
     pad = tokenizer.pad_token_id

@@ -124,6 +124,8 @@ def flag(name: str) -> str:
 class Parser(HfArgumentParser):
     """Groups --help, and reports only the options that were given."""
 
+    section: Any
+
     def add_argument(self, *names: str, **kwargs: Any) -> Any:  # type: ignore[override]
         if "limits" in kwargs:
             group, shown, _ = kwargs.pop("group"), kwargs.pop("shown"), kwargs.pop("limits")
