@@ -177,7 +177,7 @@ def test_prompt_positions_get_no_logits(family):
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.shape) or t, lambda t: t):
         actor(*batch.model_inputs())
     rows_of_logits = [shape.numel() // 5000 for shape in saved if shape[-1:] == (5000,) and shape[0] != 32]
-    assert max(rows_of_logits, default=0) <= (0 if actor.linear_head else 6)
+    assert max(rows_of_logits, default=0) <= (0 if family == "llama" else 6)
 
 
 def test_bad_input_is_refused():

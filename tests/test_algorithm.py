@@ -216,4 +216,4 @@ def test_micro_batch_gradients_add_up_in_float32(settings):
     weight = build(settings, precision="bf16").actor.model.lm_head.weight
     for scale in (1.0, 2**-12):
         (weight.sum() * scale).backward()
-    assert weight.dtype == torch.bfloat16 and (weight.grad == 1 + 2**-12).all()
+    assert weight.dtype == torch.bfloat16 and (weight.grad.float() == 1 + 2**-12).all()

@@ -2,6 +2,7 @@ import json
 
 import pytest
 import torch
+import transformers
 
 import tiny
 from actor import Generation
@@ -138,3 +139,9 @@ def test_responses_keep_their_tokens_and_lose_stop_strings(settings):
     assert [(e.response, e.finished) for e in episodes] == [("a", True), ("ab", True), ("abab", False)]
     assert [e.response_ids for e in episodes] == rows
     assert task.should_stop(torch.tensor(rows[1:])).tolist() == [True, False]
+
+
+def test_an_id_without_a_token_has_no_text(settings):
+    task = Task(tiny.options(**settings))
+    task.tokenizer = transformers.ByT5Tokenizer()  # written in Python, so it does not skip such ids itself
+    assert task.text([40, 10**7]) == task.tokenizer.decode([40]) != ""

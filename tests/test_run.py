@@ -108,8 +108,8 @@ def test_a_bfloat16_run_saves_float32(settings, lora_rank):
 def test_a_starting_adapter_is_part_of_the_reference(settings, tmp_path):
     first = tiny.run(**settings | {"lora_rank": 4})
     ppo, batch = build(settings, model=first / "adapter", lora_rank=2), tiny.batch()
-    merged = transformers.AutoModelForCausalLM.from_pretrained(first / "model")
-    close(ppo.reference(*batch.model_inputs()), tiny.plain_log_probs(merged, batch.episodes)[0])
+    adapted = transformers.AutoModelForCausalLM.from_pretrained(first / "adapter")
+    close(ppo.reference(*batch.model_inputs()), tiny.plain_log_probs(adapted, batch.episodes)[0])
     second = tiny.run(
         **settings | {"model": first / "adapter", "lora_rank": 2, "lr": 0, "out": tmp_path / "second"}
     )
