@@ -12,6 +12,11 @@ from torch import nn
 from ppo_support import ranks
 from ppo_support.errors import explained
 
+# The CPU's matrix library keeps a kernel for each shape it has met, and our shapes keep changing. Its two
+# caches would grow to about 1 GB. It reads these when it is first used.
+os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
+os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
+
 
 def choose_device(name: str = "auto") -> torch.device:
     if name == "auto":

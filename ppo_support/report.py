@@ -1,5 +1,6 @@
 """What people watch: messages, responses before and after, the curves, TensorBoard and W&B."""
 
+import gc
 import json
 import sys
 from collections.abc import Iterator
@@ -26,7 +27,8 @@ CURVES = {
 
 def say(text: str) -> None:
     if ranks.rank() == 0:
-        tqdm.write(printable(text))
+        encoding = sys.stdout.encoding or "utf-8"
+        tqdm.write(printable(text).encode(encoding, "backslashreplace").decode(encoding))
         sys.stdout.flush()
 
 
@@ -68,6 +70,8 @@ def plot_curves(folder: Path) -> None:
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
     figure.axes[0].legend()
     figure.savefig(folder / "curves.png")
+    del figure, axes
+    gc.collect()  # a figure is full of cycles, and holds 20 MB that would pile up with each checkpoint
 
 
 class Tracker:

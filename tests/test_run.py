@@ -1,5 +1,6 @@
 """Whole runs of tiny models."""
 
+import io
 import json
 import os
 import resource
@@ -342,6 +343,12 @@ def test_help_is_grouped_and_shows_defaults(capsys):
 def test_text_cannot_command_the_terminal(capsys):
     report.say("é\x1b[2J\x9b\r")
     assert capsys.readouterr().out == "é\\x1b[2J\\x9b\\r\n"
+
+
+def test_text_survives_a_terminal_that_lacks_its_characters(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii"))
+    report.say("é")
+    assert sys.stdout.buffer.getvalue().strip() == b"\\xe9"
 
 
 def test_tensorboard(settings):
