@@ -4,11 +4,18 @@ import pytest
 import torch
 
 import tiny
+from benchmarks.bfloat16 import emulate_if_absent
 from ppo_demo import compare, roll_out
 from ppo_support.models import load_causal_lm, load_models
 from ppo_support.task import Task
 
 pytestmark = pytest.mark.download
+
+
+@pytest.fixture(autouse=True)
+def bfloat16():
+    with emulate_if_absent():
+        yield
 
 
 @pytest.mark.parametrize(
