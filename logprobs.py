@@ -183,12 +183,15 @@ if importlib.util.find_spec("triton"):
         tl.store(out + row * width + columns, d_z / temperature, columns < width)
 
 
+LAUNCH_OPTIONS = {"num_warps": 8, "enable_fp_fusion": True}
+
+
 def launch(kernel: Any, logits: Tensor, *tensors: Tensor, temperature: float) -> Tensor:
     """Runs one program per row, and returns the last tensor, which the kernel fills."""
     rows, width = logits.shape
     with torch.cuda.device_of(logits):
         sizes = (*logits.stride(), width, float(temperature), triton.next_power_of_2(width))
-        kernel[(rows,)](logits, *tensors, *sizes, num_warps=8)
+        kernel[(rows,)](logits, *tensors, *sizes, **LAUNCH_OPTIONS)
     return tensors[-1]
 
 

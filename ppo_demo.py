@@ -38,7 +38,7 @@ from ppo_support.task import Task
 # 1. Roll out: sample a response to each prompt, and score it.
 
 
-@ranks.share_prompts
+@ranks.share_prompts  # under torchrun, each process takes its share
 def roll_out(prompts: list[Prompt], actor: Actor, task: Task, generator: torch.Generator) -> list[Episode]:
     episodes = []
     for group, input_ids, attention_mask in task.encode(prompts):
@@ -180,7 +180,10 @@ class Learner:
         self.optimizer = torch.optim.AdamW(weights.float32, lr, betas, weight_decay=0.0, fused=True)
 
     def update(self, objective: Callable, minibatch: Batch, step: int, unit: int = 1) -> dict[str, float]:
-        """`objective(micro_batch)` gives its share of the loss, and of the figures to log."""
+        """One optimizer step. `objective(micro_batch)` gives its share of the loss and of the log's figures.
+
+        Each `unit` of adjacent rows stays in one micro-batch, for losses that compare responses.
+        """
         shares: Counter[str] = Counter()
         for micro_batch in micro_batches(minibatch, self.options.micro_batch_tokens, unit):
             loss, figures = objective(micro_batch)
@@ -216,7 +219,7 @@ class Rollout(Batch):
 
 
 class PPO:
-    needs_critic = True
+    needs_critic = True  # examples/p3o.py puts an algorithm without one in this class's place
 
     def __init__(self, models: Models, options: Options) -> None:
         self.options = options

@@ -18,6 +18,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
@@ -142,16 +143,24 @@ def attention(
 
     if packing.cache is not None:
         packing.cache.update(gathered(key, packing.index), gathered(value, packing.index), module.layer_idx)
-    # On a CPU, batched products beat SDPA several times over, above all in backward.
-    queries, keys = gathered(query, packing.queries), gathered(key, packing.keys).flatten(0, 1).mT
-    by_head, scale = (*queries.shape[:3], -1), kwargs.get("scaling") or query.shape[-1] ** -0.5
-    queries = queries.view(len(keys), -1, query.shape[-1])  # the heads that share keys, stacked
+    blocks = gathered(query, packing.queries), gathered(key, packing.keys), gathered(value, packing.keys)
+    scale = kwargs.get("scaling") or query.shape[-1] ** -0.5
+    if query.dtype == torch.bfloat16:
+        output = attention_by_products(*blocks, packing.mask, scale)
+    else:
+        output = scaled_dot_product_attention(*blocks, packing.mask, scale=scale, enable_gqa=True)
+    return output.transpose(1, 2).flatten(0, 1)[None, : query.shape[2]], None
+
+
+def attention_by_products(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> Tensor:
+    """SDPA's result. In bfloat16 on a CPU this is several times as fast, above all in backward."""
+    keys, by_head = key.flatten(0, 1).mT, (*query.shape[:3], -1)
+    queries = query.view(len(keys), -1, query.shape[-1])  # the heads that share keys, stacked
     with torch.no_grad():  # a first look finds each top score, so that those near it round finely
-        top = (queries @ keys).view(by_head).add_(packing.mask).amax(-1, keepdim=True) * scale
-    shift = (packing.mask - top).view(*queries.shape[:2], -1)
+        top = (queries @ keys).view(by_head).add_(mask).amax(-1, keepdim=True) * scale
+    shift = (mask - top).view(*queries.shape[:2], -1)
     weights = torch.baddbmm(shift, queries, keys, alpha=scale).softmax(-1)
-    output = weights @ gathered(value, packing.keys).flatten(0, 1)
-    return output.view(by_head).transpose(1, 2).flatten(0, 1)[None, : query.shape[2]], None
+    return (weights @ value.flatten(0, 1)).view(by_head)
 
 
 AttentionInterface.register("sdpa", attention)

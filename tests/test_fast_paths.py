@@ -44,6 +44,17 @@ def test_same_log_probs_gradients_and_samples(family, layout, monkeypatch):
     assert responses(generate(actor, PROMPTS * 2)) == plain_responses(plain, PROMPTS * 2, 6, range(10))
 
 
+@pytest.mark.parametrize("kv_heads", [6, 2, 1])
+def test_attention_by_products_is_sdpa(kv_heads):
+    states = [torch.randn(3, *shape, 8, requires_grad=True) for shape in [(6, 5), *[(kv_heads, 9)] * 2]]
+    mask = (torch.rand(3, 1, 5, 9) < 0.5).index_fill(3, torch.tensor(4), True).float().log()
+    actual = packing.attention_by_products(*states, mask, 0.3)
+    expected = torch.nn.functional.scaled_dot_product_attention(*states, mask, scale=0.3, enable_gqa=True)
+    weights = torch.randn_like(actual)
+    close(actual, expected)
+    close(torch.autograd.grad(actual, states, weights), torch.autograd.grad(expected, states, weights))
+
+
 def test_each_distinct_prefix_is_computed_once():
     model, batch, seen = tiny.language_model(), branching_batch(), []
     packing.speed_up(model.model, torch.device("cpu"))

@@ -133,7 +133,7 @@ def test_triton_kernels_compile(name, architecture):
     types["out"] = "*fp32" if name == "reduce_kernel" else "*bf16"
     signature = {argument: types.get(argument, "i32") for argument in kernel.arg_names}
     source = triton.compiler.ASTSource(kernel, signature, {"BLOCK": logprobs.GPU_CHUNK})
-    compiled = triton.compile(source, GPUTarget("cuda", architecture, 32), {"num_warps": 8})
+    compiled = triton.compile(source, GPUTarget("cuda", architecture, 32), logprobs.LAUNCH_OPTIONS)
     assert f"sm_{architecture}" in compiled.asm["ptx"] and compiled.asm["cubin"]
 
 
