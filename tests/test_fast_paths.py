@@ -32,7 +32,8 @@ def test_same_log_probs_gradients_and_samples(family, layout, monkeypatch):
     plain, batch = tiny.language_model(family), branching_batch(FAMILIES.index(family))
     fast = copy.deepcopy(plain)
     models.tune(fast.get_decoder(), torch.device(layout))
-    assert packing.is_packed(fast.get_decoder()) == (layout == "cpu" and family not in ("bloom", "gemma2"))
+    has_sdpa = plain.config._attn_implementation == "sdpa"  # not BLOOM, nor Gemma 2 in newer transformers
+    assert packing.is_packed(fast.get_decoder()) == (layout == "cpu" and has_sdpa)
     assert layout == "cpu" or "forward" in vars(fast.get_decoder())
     actor = Actor(copy.deepcopy(fast), eos_token_ids=range(10))
     actual, expected = actor(*batch.model_inputs()), tiny.plain_log_probs(plain, batch.episodes)[0]

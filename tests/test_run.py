@@ -9,6 +9,7 @@ import sys
 from dataclasses import fields
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 import transformers
@@ -92,8 +93,10 @@ def test_the_saved_model_is_the_trained_one(settings, tmp_path, family, lora_ran
 
     out = tiny.run(algorithm=Keep, **settings | {"model": model, "lora_rank": lora_rank})
     ids = torch.tensor([[5, 6, 7]])
-    for name in ["model", "adapter"] if lora_rank else ["model"]:
-        close(transformers.AutoModelForCausalLM.from_pretrained(out / name)(ids).logits, kept[0](ids).logits)
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    close(load(out / "model")(ids).logits, kept[0](ids).logits)
+    if lora_rank:
+        close(peft.PeftModel.from_pretrained(load(model), out / "adapter")(ids).logits, kept[0](ids).logits)
     assert (kept[0](ids).logits - start(ids).logits).abs().max() > 0.01
     assert transformers.AutoTokenizer.from_pretrained(out / "model").encode("a") == [tiny.BOS, 5]
 
