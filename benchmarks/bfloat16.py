@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ppo_support.precision import choose_dtype
+from ppo_support.precision import choose_device, choose_dtype
 
 PRODUCTS = {getattr(torch.ops.aten, name).default for name in ("mm", "addmm", "bmm", "baddbmm")}
 
@@ -20,6 +20,9 @@ class ProductsInFloat32(TorchDispatchMode):
         return operator(*args, **kwargs or {})
 
 
-def emulate_if_absent() -> Any:
-    is_native = choose_dtype("auto", torch.device("cpu")) == torch.bfloat16
-    return contextlib.nullcontext() if is_native or torch.cuda.is_available() else ProductsInFloat32()
+def is_absent(device: str = "auto") -> bool:
+    return choose_dtype("auto", choose_device(device)) != torch.bfloat16
+
+
+def emulate_if_absent(device: str = "auto") -> Any:
+    return ProductsInFloat32() if is_absent(device) else contextlib.nullcontext()

@@ -22,6 +22,7 @@ import torch
 
 import ppo_demo
 from actor import Actor
+from benchmarks import bfloat16
 from benchmarks.measure import Stopwatch, in_new_process, peak_gb, quiet
 from benchmarks.trl_ppo import run_trl
 from benchmarks.workloads import QWEN_SHAPE, WORKS, build_qwen_shape, make_prompts
@@ -45,7 +46,8 @@ def run_ours(options: Options) -> list[dict[str, float]]:
         clock.clear()
 
     Run.log = log_phases  # type: ignore[method-assign,assignment]
-    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+    emulation = bfloat16.emulate_if_absent() if options.precision == "bf16" else contextlib.nullcontext()
+    with emulation, contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
         ppo_demo.train(options)
     logged = map(json.loads, Path(options.out, "metrics.jsonl").read_text().splitlines())
     return [row | metrics | {"peak_gb": peak_gb()} for row, metrics in zip(rows, logged, strict=True)]
@@ -77,13 +79,17 @@ def report(name: str, steps: list[dict[str, float]]) -> tuple[float, float]:
 
 def compare(name: str, arguments: Any, extra: list[str], folder: Path) -> None:
     work = asdict(WORKS[name])
-    print(f"{name}: {WORKS[name]} {' '.join(extra)}", flush=True)
     if work["model"] == QWEN_SHAPE:
         work["model"], work["reward"] = in_new_process(build_qwen_shape, folder)
     kind = work["prompts"]
     work["prompts"] = work["eval_prompts"] = folder / "prompts.json"
     work |= {"steps": 1 + arguments.steps, "eval_every": 0, "save_every": 0, "out": folder / "ours"}
     options = parse_options([f"{flag(key)}={value}" for key, value in work.items()] + extra)
+    is_absent = in_new_process(bfloat16.is_absent, options.device)  # this process must not hold the GPU
+    hardware = f"on hardware {'without' if is_absent else 'with'} bfloat16"
+    print(f"{name} {hardware}: {WORKS[name]} {' '.join(extra)}", flush=True)
+    if is_absent and options.precision == "bf16" and not arguments.alone:
+        raise SystemExit("Emulated bfloat16 measures memory, not time: add --alone.")
     prompts = make_prompts(kind, options.batch_size // options.samples_per_prompt, arguments.seed)
     work["prompts"].write_text(json.dumps(prompts))
 

@@ -23,7 +23,7 @@ class Work:
     epochs: int
     minibatches: int
     samples_per_prompt: int = 1
-    precision: str = "bf16"
+    precision: str = "auto"
 
 
 WORKS = {

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.download
 
 @pytest.fixture(autouse=True)
 def bfloat16():
-    with emulate_if_absent():
+    with emulate_if_absent("cpu"):
         yield
 
 
