@@ -1,6 +1,8 @@
 """The whole RLHF chain on SmolLM2: its own samples, model-labelled pairs, a reward model, then PPO.
 
 python -m benchmarks.reward_chain FOLDER
+
+Pairs and a reward model that are already in FOLDER are used again.
 """
 
 import itertools
@@ -17,34 +19,36 @@ from ppo_support.models import load_models
 from ppo_support.options import flag, parse_options
 from ppo_support.report import read_log
 from ppo_support.task import Task
+from ppo_tools.common import new_folder
 from ppo_tools.train_reward import parse_arguments, train_reward
 from reward import RewardModel
 
-SAMPLES = 4
-
 
 def write_pairs(folder: Path) -> None:
-    """Every positive sample against every negative one of the same prompt, as the classifier labels them."""
+    """Each sample against one of the same prompt to which the classifier gives the other label."""
     options = parse_options([])
     task, generator = Task(options), torch.Generator().manual_seed(0)
     actor = load_models(options, task, with_critic=False).actor
-    for name, prompts in {"training": task.training, "held_out": task.held_out}.items():
-        episodes = roll_out([prompt for prompt in prompts for _ in range(SAMPLES)], actor, task, generator)
+    for name, prompts, samples in [("training", task.training, 8), ("held_out", task.held_out, 5)]:
+        episodes = roll_out([prompt for prompt in prompts for _ in range(samples)], actor, task, generator)
         with (folder / f"{name}.jsonl").open("w") as file:
-            for start in range(0, len(episodes), SAMPLES):
-                for a, b in itertools.permutations(episodes[start : start + SAMPLES], 2):
-                    if a.score > 0 > b.score:
-                        pair = {"prompt": a.prompt.content, "chosen": a.response, "rejected": b.response}
-                        print(json.dumps(pair), file=file)
+            for prompt, group in itertools.groupby(episodes, lambda episode: episode.prompt.content):
+                scored = [(episode.response, episode.score) for episode in group]
+                good, bad = ([text for text, score in scored if score * sign > 0] for sign in (1, -1))
+                pairs = zip(itertools.cycle(good), itertools.cycle(bad))
+                for chosen, rejected in itertools.islice(pairs, max(len(good), len(bad))):
+                    print(json.dumps({"prompt": prompt, "chosen": chosen, "rejected": rejected}), file=file)
 
 
 def main(folder: Path) -> None:
     quiet()
-    folder.mkdir(parents=True)
-    in_new_process(write_pairs, folder)
-    files = [f"--pairs={folder}/training.jsonl", f"--eval-pairs={folder}/held_out.jsonl"]
-    fitting = parse_arguments([f"--model={parse_options([]).model}", *files, f"--out={folder}/reward"])
-    print(in_new_process(train_reward, fitting))
+    if not folder.exists():
+        with new_folder(folder) as partial:
+            in_new_process(write_pairs, partial)
+    flags = [f"--pairs={folder}/training.jsonl", f"--eval-pairs={folder}/held_out.jsonl", "--lr=1e-4"]
+    fitting = parse_arguments([f"--model={parse_options([]).model}", *flags, f"--out={folder}/reward"])
+    if not (folder / "reward").exists():
+        in_new_process(train_reward, fitting)
 
     settings = optimist.SETTINGS | {"steps": 16, "kl_coef": 0.1, "save_every": 0}
     settings |= {"reward": folder / "reward", "out": folder / "run"}  # type: ignore[dict-item]

@@ -28,6 +28,7 @@ from ppo_tools import common
 from reward import Encoding, Messages, RewardModel, as_messages
 
 MAX_HELD_OUT_PROMPTS = 1000
+HEAD_RATE_FACTOR = 20  # a new head has much further to go than pretrained weights
 Side = tuple[Messages, str]  # a prompt and a response
 Pair = tuple[Side, Side]  # chosen, rejected
 
@@ -112,7 +113,13 @@ def fit(model: RewardModel, weights: MasterWeights, pairs: list[list[Encoding]],
     rng, size = random.Random(arguments.seed), arguments.batch_size
     epochs = [rng.sample(pairs, len(pairs)) for _ in range(arguments.epochs)]
     batches = [epoch[start : start + size] for epoch in epochs for start in range(0, len(pairs), size)]
-    optimizer = torch.optim.AdamW(weights.float32, arguments.lr, weight_decay=0.0, fused=True)
+    body = set(model.backbone.base_model.parameters())
+    groups = [
+        {"params": [master], "lr": arguments.lr * (1 if parameter in body else HEAD_RATE_FACTOR)}
+        for master, parameter in zip(weights.float32, weights.working, strict=True)
+    ]
+    optimizer = torch.optim.AdamW(groups, weight_decay=0.0, fused=True)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, len(batches))
     for step, batch in enumerate(bar := tqdm(batches, unit="step")):
         total = 0.0
         for scores in scored(model, batch, arguments.batch_tokens):
@@ -122,8 +129,8 @@ def fit(model: RewardModel, weights: MasterWeights, pairs: list[list[Encoding]],
         weights.collect_gradients()
         if not math.isfinite(total + torch.nn.utils.clip_grad_norm_(weights.float32, 1.0).item()):
             raise UserError(f"step {step + 1}: the loss or gradient is not finite. Try a lower --lr.")
-        optimizer.param_groups[0]["lr"] = arguments.lr * (1 - step / len(batches))
         optimizer.step()
+        schedule.step()
         optimizer.zero_grad()
         weights.copy_to_model()
         bar.set_postfix_str(f"loss {total:.3f}", refresh=False)
@@ -172,7 +179,8 @@ def parse_arguments(argv: list[str] | None = None) -> Any:
     parser.add_argument("--out", required=True, help="a new folder")
     parser.add_argument("--epochs", type=common.positive(int), default=1, help="passes over the pairs")
     parser.add_argument("--batch-size", type=common.positive(int), default=16, help="pairs per step")
-    parser.add_argument("--lr", type=common.positive(float), default=5e-5, help="falls linearly to zero")
+    about_lr = f"falls linearly to zero; the head's is {HEAD_RATE_FACTOR} times as high"
+    parser.add_argument("--lr", type=common.positive(float), default=5e-5, help=about_lr)
     parser.add_argument("--seed", type=int, default=0, help="of the order of the pairs")
     common.add_compute_arguments(parser)
     return parser.parse_args(argv)

@@ -106,6 +106,20 @@ def test_a_trained_reward_model_is_right_and_loads_anywhere(tmp_path, precision)
         train_reward.train_reward(train_reward.parse_arguments(argv))
 
 
+@pytest.mark.parametrize("family", ["llama", "distilbert"])
+def test_the_reward_head_learns_faster_than_the_backbone(tmp_path, family):
+    """Adam's first step moves each weight that has a gradient by its learning rate."""
+    start = tiny.classifier(family)
+    pairs = tiny.write_jsonl(tmp_path / "pairs.jsonl", [{"prompt": "Q", "chosen": "a", "rejected": "b"}])
+    paths = {"model": tiny.save(tmp_path / "start", start), "pairs": pairs, "eval_pairs": pairs}
+    argv = tiny.arguments(**paths, out=tmp_path / "out", lr=1e-3, precision="fp32")
+    train_reward.train_reward(train_reward.parse_arguments(argv))
+    end = type(start).from_pretrained(tmp_path / "out").state_dict()
+    moves = {name: (end[name] - value).abs().max().item() for name, value in start.state_dict().items()}
+    in_backbone = [move for name, move in moves.items() if name.startswith(start.base_model_prefix)]
+    assert (max(in_backbone), max(moves.values())) == pytest.approx((1e-3, 2e-2), rel=0.01)
+
+
 # Older checkpoints
 
 
