@@ -19,7 +19,7 @@ from critic import Critic
 from ppo_support.errors import UserError, explained
 from ppo_support.options import Options
 from ppo_support.packing import speed_up
-from ppo_support.precision import MasterWeights, keep_freed_memory, place
+from ppo_support.precision import MasterWeights, keep_freed_memory, place, return_freed_memory
 from ppo_support.report import say
 from ppo_support.static_decoder import StaticDecoder
 from ppo_support.storage import replacing
@@ -163,6 +163,7 @@ def save_policy(folder: Path, adapter_folder: Path, models: Models, task: Task) 
             with replacing(adapter_folder) as partial:
                 models.adapter.save_pretrained(partial, save_embedding_layers=False)
                 task.tokenizer.save_pretrained(partial)
+            return_freed_memory()
             model = load_causal_lm(str(adapter_folder))  # afresh: our frozen weights are rounded and shared
         model.generation_config = GenerationConfig(
             do_sample=True,

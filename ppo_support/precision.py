@@ -49,6 +49,12 @@ def keep_freed_memory() -> None:
             ctypes.CDLL(None).mallopt(threshold, 2**31 - 1)
 
 
+def return_freed_memory() -> None:
+    """Before work on other threads, which cannot reuse what this one has kept."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def place(model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
     """Casts parameters only: `model.to(dtype)` would also round the rotary frequencies."""
     for parameter in model.parameters():

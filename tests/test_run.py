@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import platform
 import resource
 import signal
 import sys
@@ -17,7 +18,7 @@ from safetensors.torch import load_file
 
 import ppo_demo
 import tiny
-from ppo_support import report, storage
+from ppo_support import models, report, storage
 from ppo_support.errors import UserError, exit_with_message
 from ppo_support.options import Options, flag, parse_options
 from test_algorithm import build, gradients_of_one_step
@@ -79,6 +80,24 @@ def test_evaluation_does_not_disturb_training_and_the_best_model_is_kept(setting
     plain = tiny.run(**settings | {"steps": best, "lr": 0.1, "save_every": 0, "out": tmp_path / "plain"})
     assert best < 5 and tiny.log(plain) == tiny.log(watched)[:best] and not (plain / "checkpoint.pt").exists()
     close(load_file(watched / "best/model.safetensors"), load_file(plain / "model/model.safetensors"), 0)
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc is told to keep freed memory")
+def test_the_update_and_the_merge_of_an_adapter_do_not_add_up_in_memory(settings, monkeypatch):
+    resident, load = [], models.load_causal_lm
+
+    def measure():
+        resident.append(int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize())
+
+    class Hungry(ppo_demo.PPO):
+        def learn(self, *args):
+            torch.ones(100_000_000)  # 400 MB, freed at once
+            measure()
+            return super().learn(*args)
+
+    monkeypatch.setattr(models, "load_causal_lm", lambda name: measure() or load(name))
+    tiny.run(algorithm=Hungry, **settings | {"lora_rank": 4})
+    assert resident[-1] < max(resident) - 300e6
 
 
 @pytest.mark.parametrize(("family", "lora_rank"), [("llama", 0), ("gpt2", 0), ("llama", 4), ("gpt2", 4)])
