@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import transformers
+from huggingface_hub.errors import HFValidationError
 
 
 class UserError(Exception):
@@ -52,6 +53,8 @@ def explained(what: str) -> Iterator[None]:
         raise
     except Exception as error:
         reason = " ".join(str(error).split())[:400] or type(error).__name__
+        if isinstance(error.__cause__ or error, HFValidationError):  # a mistyped path was tried as a hub id
+            reason = "no such folder, and not a hub id either"
         raise UserError(f"{what}: {reason}") from error
 
 

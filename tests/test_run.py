@@ -309,8 +309,8 @@ def test_what_resume_refuses(settings, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model": "/no/such/model"}, "cannot load the model /no/such/model"),
-        ({"reward": "/no/such/model"}, "cannot load the reward model"),
+        ({"model": "/no/such/model"}, "cannot load the model /no/such/model: no such folder"),
+        ({"reward": "/no/such/model"}, "cannot load the reward model /no/such/model: no such folder"),
         ({"reward": "missing.py:f"}, "cannot load missing.py"),
         ({"prompts": "missing.csv"}, "cannot read missing.csv"),
         ({"max_new_tokens": 150}, "context of 160"),
