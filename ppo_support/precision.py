@@ -45,8 +45,8 @@ def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
 def keep_freed_memory() -> None:
     """glibc gives large freed blocks back, and faulting them in again takes a tenth of a CPU step."""
     if platform.libc_ver()[0] == "glibc":
-        for threshold in (-1, -3):  # M_TRIM_THRESHOLD and M_MMAP_THRESHOLD
-            ctypes.CDLL(None).mallopt(threshold, 2**31 - 1)
+        ctypes.CDLL(None).mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
+        ctypes.CDLL(None).mallopt(-3, 2**28)  # M_MMAP_THRESHOLD: larger blocks would leave larger holes
 
 
 def return_freed_memory() -> None:

@@ -91,7 +91,7 @@ def test_the_update_and_the_merge_of_an_adapter_do_not_add_up_in_memory(settings
 
     class Hungry(ppo_demo.PPO):
         def learn(self, *args):
-            torch.ones(100_000_000)  # 400 MB, freed at once
+            [torch.ones(25_000_000) for _ in range(4)]  # 400 MB, freed at once
             measure()
             return super().learn(*args)
 
