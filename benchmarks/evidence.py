@@ -122,7 +122,7 @@ def against_trl(folder: Path) -> Figure:
 def main(name: str, folder: str = "runs/evidence") -> None:
     quiet()
     figure = {"demo": demo, "optimum": known_optimum, "kl": kl_sweep, "trl": against_trl}[name](Path(folder))
-    figure.axes[0].legend(frameon=False)
+    figure.axes[0].legend(frameon=False, loc="lower right" if name == "kl" else "best")
     IMAGES.mkdir(parents=True, exist_ok=True)
     figure.savefig(IMAGES / f"{name}.png")
 
