@@ -13,18 +13,20 @@ right instead, where causal attention needs no mask and can use its fastest kern
 
 import functools
 import math
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
-from torch.nn.utils.rnn import pad_sequence
+from torch.nn.functional import pad, scaled_dot_product_attention
+from torch.nn.utils import parameters_to_vector
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 BLOCK = 64  # queries that share a list of keys: few enough that most of the packed row is out of sight
 MAX_WIDTH = 1024  # longer rows go to SDPA, which does not store its attention weights
+grouped_sdpa = functools.partial(scaled_dot_product_attention, enable_gqa=True)
 
 
 def speed_up(backbone: Any, device: torch.device) -> None:
@@ -76,9 +78,8 @@ def window(config: Any) -> float:
 @dataclass
 class Packing:
     index: Tensor  # [B, T] where each token of the batch is in the packed row
-    queries: Tensor  # [blocks, BLOCK] the packed row in blocks
-    keys: Tensor  # [blocks, K] the tokens that any query of a block sees
-    mask: Tensor  # [blocks, 1, BLOCK, K] 0 or minus infinity
+    keys: Tensor  # the tokens that any query of a block sees, one block after another
+    masks: list[Tensor]  # for each run of blocks of one shape: [blocks, 1, Q, K], 0 or minus infinity
     cache: Any  # an empty KV cache to fill in the batch's own layout, or None
 
 
@@ -91,15 +92,13 @@ def packed_forward(model: Any, input_ids: Tensor, attention_mask: Any = None, **
         return plain(input_ids, attention_mask=attention_mask, **kwargs)
 
     tokens, positions, ends, index = prefix_tree(input_ids, attention_mask.bool())
-    everything = torch.arange(len(tokens), device="cpu")
-    queries = pad_sequence(list(everything.split(BLOCK)), True, padding_value=len(tokens) - 1)
-    in_sight = [everything[(everything <= block[-1]) & (ends > block[0])] for block in queries]
-    keys = pad_sequence(in_sight, True, padding_value=-1)[:, None]
-    visible = (keys >= 0) & (keys <= queries[..., None]) & (queries[..., None] < ends[keys])
-    packing = Packing(index, queries, keys[:, 0].relu(), visible[:, None].to(model.dtype).log(), cache)
-    inputs = {"attention_mask": unused_mask(attention_mask), "position_ids": positions[None]}
-    output = plain(tokens[None], **inputs, use_cache=False, packing=packing)
-    output.last_hidden_state = spread(output.last_hidden_state[0], index)
+    order, keys, visible = attention_blocks(ends)
+    new_place = order.argsort()
+    masks = [mask[:, None].to(model.dtype).log() for mask in visible]
+    packing = Packing(new_place[index], new_place[keys], masks, cache)
+    inputs = {"attention_mask": unused_mask(attention_mask), "position_ids": positions[None, order]}
+    output = plain(tokens[None, order], **inputs, use_cache=False, packing=packing)
+    output.last_hidden_state = spread(output.last_hidden_state[0], packing.index)
     return output
 
 
@@ -120,6 +119,19 @@ def prefix_tree(input_ids: Tensor, mask: Tensor) -> tuple[Tensor, Tensor, Tensor
     return index.new_tensor(tokens), index.new_tensor(positions), ends[: len(tokens)], index
 
 
+def attention_blocks(ends: Tensor) -> tuple[Tensor, Tensor, list[Tensor]]:
+    """The packed row in blocks, sorted by how many tokens they see: queries, keys, and who sees whom."""
+    everything, by_shape = torch.arange(len(ends), device="cpu"), defaultdict(list)
+    for queries in everything.split(BLOCK):
+        keys = everything[(everything <= queries[-1]) & (ends > queries[0])]
+        keys = pad(keys, (0, -len(keys) % BLOCK), value=-1)  # few shapes, and so few calls
+        visible = (keys >= 0) & (keys <= queries[:, None]) & (queries[:, None] < ends[keys])
+        by_shape[visible.shape].append((queries, keys, visible))
+    runs = [map(torch.stack, zip(*blocks, strict=True)) for blocks in by_shape.values()]
+    all_queries, all_keys, masks = zip(*runs, strict=True)
+    return parameters_to_vector(all_queries), parameters_to_vector(all_keys), list(masks)
+
+
 def shared_length(a: list[int], b: list[int]) -> int:
     return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
 
@@ -138,24 +150,27 @@ def attention(
         mask = None if kwargs.pop("causal", False) else attention_mask
         return sdpa_attention_forward(module, query, key, value, mask, **kwargs)
 
-    def gathered(states: Tensor, index: Tensor) -> Tensor:  # [1, heads, N, D] -> [rows, heads, columns, D]
-        return spread(states[0].transpose(0, 1), index).transpose(1, 2).contiguous()
-
+    query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))  # [N, heads, D]
     if packing.cache is not None:
-        packing.cache.update(gathered(key, packing.index), gathered(value, packing.index), module.layer_idx)
-    blocks = gathered(query, packing.queries), gathered(key, packing.keys), gathered(value, packing.keys)
+        rows = (spread(states, packing.index).transpose(1, 2) for states in (key, value))
+        packing.cache.update(*rows, module.layer_idx)
+
+    def in_runs(states: Tensor, axis: int) -> list[Tensor]:  # each [blocks, heads, Q or K, D]
+        shapes = [(len(mask), mask.shape[axis]) for mask in packing.masks]
+        runs = states.split(list(map(math.prod, shapes)))
+        return [run.unflatten(0, shape).transpose(1, 2) for run, shape in zip(runs, shapes, strict=True)]
+
+    keys, values = (in_runs(spread(states, packing.keys), 3) for states in (key, value))
+    attend = attention_by_products if query.dtype == torch.bfloat16 else grouped_sdpa
     scale = kwargs.get("scaling") or query.shape[-1] ** -0.5
-    if query.dtype == torch.bfloat16:
-        output = attention_by_products(*blocks, packing.mask, scale)
-    else:
-        output = scaled_dot_product_attention(*blocks, packing.mask, scale=scale, enable_gqa=True)
-    return output.transpose(1, 2).flatten(0, 1)[None, : query.shape[2]], None
+    runs = zip(in_runs(query, 2), keys, values, packing.masks, strict=True)
+    return torch.cat([attend(*run, scale=scale).transpose(1, 2).flatten(0, 1) for run in runs])[None], None
 
 
 def attention_by_products(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> Tensor:
     """SDPA's result. In bfloat16 on a CPU this is several times as fast, above all in backward."""
     keys, by_head = key.flatten(0, 1).mT, (*query.shape[:3], -1)
-    queries = query.view(len(keys), -1, query.shape[-1])  # the heads that share keys, stacked
+    queries = query.reshape(len(keys), -1, query.shape[-1])  # the heads that share keys, stacked
     with torch.no_grad():  # a first look finds each top score, so that those near it round finely
         top = (queries @ keys).view(by_head).add_(mask).amax(-1, keepdim=True) * scale
     shift = (mask - top).view(*queries.shape[:2], -1)
