@@ -160,8 +160,11 @@ class Decoder:
     def start(self, model: Callable, input_ids: Tensor, mask: Tensor, max_new_tokens: int) -> Tensor:
         self.check_every = 1 if input_ids.is_cpu else 8  # looking for finished rows stalls a GPU
         self.input_ids, self.mask = input_ids, mask
-        self.cache: Any = DynamicCache(config=self.config) if self.cache_name else None
+        self.cache: Any = self.new_cache() if self.cache_name else None
         return self.feed(model, new_tokens=input_ids.shape[1])
+
+    def new_cache(self) -> DynamicCache:
+        return DynamicCache(config=self.config)
 
     def step(self, model: Callable, tokens: Tensor) -> Tensor:
         self.input_ids = torch.cat([self.input_ids, tokens[:, None]], dim=1)

@@ -10,7 +10,6 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from transformers import AutoModelForCausalLM, GenerationConfig
-from transformers.activations import NewGELUActivation
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.utils import is_flash_attn_2_available
 
@@ -18,9 +17,9 @@ from actor import Actor
 from critic import Critic
 from ppo_support.errors import UserError, explained
 from ppo_support.options import Options
-from ppo_support.packing import speed_up
 from ppo_support.precision import MasterWeights, keep_freed_memory, place, return_freed_memory
 from ppo_support.report import say
+from ppo_support.stand_ins import InPlaceDecoder, tune
 from ppo_support.static_decoder import StaticDecoder
 from ppo_support.storage import replacing
 from ppo_support.task import Task, adapter_base
@@ -88,22 +87,14 @@ def load_models(options: Options, task: Task, with_critic: bool = True) -> Model
     for transformer in [model, *(transformer for _, transformer in trained.values())]:
         if not options.compile:
             use_flash_attention(transformer)
+    if task.device.type == "cpu":
+        keep_freed_memory()
+        actor.decoder = InPlaceDecoder(actor.model)
     if options.compile and StaticDecoder.suits(actor.model):
         actor.decoder = StaticDecoder(actor.model)
     elif options.compile:
         say("--compile does not suit this model, which decodes without it.")
-    if task.device.type == "cpu":
-        keep_freed_memory()
     return Models(actor, reference, critic, weights, adapter)
-
-
-def tune(backbone: Any, device: torch.device) -> None:
-    """Speed for a float32 decoder on the CPU, before it moves to `device`. The function stays the same."""
-    for module in list(backbone.modules()):
-        for name, child in module.named_children():
-            if isinstance(child, NewGELUActivation):  # GPT-2 spells this formula out in eight passes
-                setattr(module, name, nn.GELU(approximate="tanh"))
-    speed_up(backbone, device)
 
 
 @torch.no_grad()

@@ -5,6 +5,7 @@ import os
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import nn
@@ -62,6 +63,10 @@ def place(model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
     model.to(device)
 
 
+def make_gradient_dense(parameter: Any) -> None:
+    parameter.grad = parameter.grad.to_dense()
+
+
 class MasterWeights:
     """The float32 originals of a model's trainable weights, for the optimizer.
 
@@ -75,6 +80,10 @@ class MasterWeights:
         self.float32 = [parameter.detach() for parameter in self.working]
         for parameter in self.working:
             parameter.grad_dtype = torch.float32  # micro-batches add up in float32
+        for module in model.modules():
+            if isinstance(module, nn.Embedding) and module.weight.requires_grad and module.weight.is_cpu:
+                module.sparse = True  # a micro-batch adds only its own tokens' rows to the dense sum
+                module.weight.register_post_accumulate_grad_hook(make_gradient_dense)
 
     def collect_gradients(self) -> None:
         for master, parameter in zip(self.float32, self.working, strict=True):

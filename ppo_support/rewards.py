@@ -15,8 +15,8 @@ import torch
 from ppo_support.batching import Episode
 from ppo_support.errors import RewardError, UserError, explained
 from ppo_support.options import Options
-from ppo_support.packing import speed_up
 from ppo_support.precision import place
+from ppo_support.stand_ins import tune
 from ppo_support.state_dicts import classifier_from_state_dict, is_state_dict
 from reward import RewardModel
 
@@ -63,7 +63,7 @@ def prepare_reward_model(
     model: RewardModel, device: torch.device, dtype: torch.dtype, pack: bool = True
 ) -> None:
     if pack and not model.is_encoder:
-        speed_up(model.backbone, device)
+        tune(model.backbone, device)
     place(model.backbone.base_model, device, dtype)  # the head stays in float32
     model.to(device)
 

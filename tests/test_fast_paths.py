@@ -9,8 +9,9 @@ from torch._dynamo.testing import CompileCounter
 import tiny
 from actor import Actor
 from critic import Critic
-from ppo_support import models, packing
+from ppo_support import models, packing, stand_ins
 from ppo_support.batching import micro_batches
+from ppo_support.precision import MasterWeights
 from ppo_support.static_decoder import StaticDecoder
 from test_actor import PROMPTS, generate, plain_responses, responses
 from tiny import FAMILIES, close
@@ -29,9 +30,12 @@ def branching_batch(seed=0):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_same_log_probs_gradients_and_samples(family, layout, monkeypatch):
     monkeypatch.setattr(packing, "BLOCK", 7)
+    monkeypatch.setattr(stand_ins, "SPARE_TOKENS", 2)
     plain, batch = tiny.language_model(family), branching_batch(FAMILIES.index(family))
+    for parameter in plain.parameters():
+        parameter.data += 0.05 * torch.randn_like(parameter)  # a norm's weights start out all alike
     fast = copy.deepcopy(plain)
-    models.tune(fast.get_decoder(), torch.device(layout))
+    stand_ins.tune(fast.get_decoder(), torch.device(layout))
     has_sdpa = plain.config._attn_implementation == "sdpa"  # not BLOOM, nor Gemma 2 in newer transformers
     assert packing.is_packed(fast.get_decoder()) == (layout == "cpu" and has_sdpa)
     assert layout == "cpu" or "forward" in vars(fast.get_decoder())
@@ -42,7 +46,50 @@ def test_same_log_probs_gradients_and_samples(family, layout, monkeypatch):
     close(
         tiny.gradient((actual * weights).sum(), actor), tiny.gradient((expected * weights).sum(), plain), 1e-3
     )
+    if layout == "cpu":
+        actor.decoder = stand_ins.InPlaceDecoder(actor.model)
     assert responses(generate(actor, PROMPTS * 2)) == plain_responses(plain, PROMPTS * 2, 6, range(10))
+
+
+def test_decoding_leaves_the_cache_where_it_is():
+    actor, (ids, mask) = Actor(tiny.language_model()), tiny.batch().model_inputs()[:2]
+    decoder = stand_ins.InPlaceDecoder(actor.model)
+    with torch.no_grad():
+        decoder.start(actor.next_logits, ids, mask, 3)
+        before = decoder.cache.layers[0].keys
+        decoder.step(actor.next_logits, ids[:, 0])
+    after = decoder.cache.layers[0].keys
+    assert after.data_ptr() == before.data_ptr() and after.shape[2] == before.shape[2] + 1
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama", "gemma2", "opt"])  # tied, untied, scaled, offset
+def test_sparse_embedding_gradients_add_up_to_the_dense_ones(family):
+    plain, batch = tiny.language_model(family), branching_batch()
+    actor = Actor(copy.deepcopy(plain))
+    weights = MasterWeights(actor)
+    for part in micro_batches(batch, 30):
+        actor(*part.model_inputs()).sum().backward()
+    weights.collect_gradients()
+    assert actor.model.get_input_embeddings().sparse
+    expected = tiny.gradient(tiny.plain_log_probs(plain, batch.episodes)[0].sum(), plain)
+    close(torch.cat([master.grad.flatten() for master in weights.float32]), expected, 1e-3)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_each_packed_token_sees_its_own_prefix_and_little_padding(seed, monkeypatch):
+    monkeypatch.setattr(packing, "BLOCK", 3 + seed)
+    torch.manual_seed(seed)
+    ids, mask = torch.randint(2, (12, 30)), torch.arange(30) <= torch.randint(30, (12, 1))
+    *_, ends, index = packing.prefix_tree(ids, mask)
+    queries, keys, masks = packing.attention_blocks(ends)
+    blocks = [block for run in masks for block in run]
+    sizes = torch.tensor([block.shape for block in blocks]).T.tolist()
+    seen = {}
+    for asking, offered, visible in zip(queries.split(sizes[0]), keys.split(sizes[1]), blocks, strict=True):
+        seen |= {int(query): offered[row].tolist() for query, row in zip(asking, visible, strict=True)}
+        assert (~visible.any(0)).sum() < packing.BLOCK
+    paths = [row[real].tolist() for row, real in zip(index, mask, strict=True)]
+    assert seen == {token: path[: i + 1] for path in paths for i, token in enumerate(path)}
 
 
 @pytest.mark.parametrize("kv_heads", [6, 2, 1])
@@ -122,7 +169,7 @@ def test_no_tensor_is_made_on_the_default_device(settings, files, layout, monkey
     from ppo_demo import PPO, roll_out
     from ppo_support.task import Task
 
-    monkeypatch.setattr(models, "speed_up", lambda model, _: packing.speed_up(model, torch.device(layout)))
+    monkeypatch.setattr(stand_ins, "speed_up", lambda model, _: packing.speed_up(model, torch.device(layout)))
     options = tiny.options(**settings | {"reward": files / "scorer", "stop": "zz", "scale_scores": True})
     task = Task(options)
 

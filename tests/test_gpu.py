@@ -7,8 +7,9 @@ import torch
 
 import tiny
 from actor import Actor
-from ppo_support.models import tune, use_flash_attention
+from ppo_support.models import use_flash_attention
 from ppo_support.precision import place
+from ppo_support.stand_ins import tune
 from ppo_support.static_decoder import StaticDecoder
 from test_actor import PROMPTS, generate, plain_responses, responses
 
