@@ -58,15 +58,16 @@ def new_folder(name: str | Path) -> Iterator[Path]:
         check_free()
 
 
-def by_token_budget(items: Iterable[Any], length: Callable[[Any], int], budget: int) -> Iterator[list[Any]]:
-    """Consecutive items, in batches of at most `budget` padded tokens or else one item."""
+def by_token_budget(units: Iterable[list], length: Callable[[Any], int], budget: int) -> Iterator[list]:
+    """The rows of consecutive units, in batches of at most `budget` padded tokens or else one unit."""
     batch: list[Any] = []
     longest = 0
-    for item in items:
-        if batch and (len(batch) + 1) * max(longest, length(item)) > budget:
+    for unit in units:
+        width = max(map(length, unit))
+        if batch and (len(batch) + len(unit)) * max(longest, width) > budget:
             yield batch
             batch, longest = [], 0
-        batch.append(item)
-        longest = max(longest, length(item))
+        batch += unit
+        longest = max(longest, width)
     if batch:
         yield batch

@@ -6,12 +6,14 @@ Rows are written in input order. After a kill, run the same command again to fin
 Under torchrun the processes share the rows, or with --tensor-parallel the model.
 """
 
+import functools
 import hashlib
 import itertools
 import json
 import math
 import os
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -142,11 +144,15 @@ def score_window(model: RewardModel, rows: list[Row], arguments: Any) -> tuple[l
     with explained("the reward model cannot read a row"):
         encoded = [model.encode(prompt, output) for _, prompt, output in rows]
     lengths = [len(encoding["input_ids"]) for encoding in encoded]
-    # By length. Where a shared prompt is computed once, its rows sort as one, by their longest.
-    groups = [str(row[1]) if is_packed(model.backbone) else str(i) for i, row in enumerate(rows)]
-    longest = {group: length for length, group in sorted(zip(lengths, groups, strict=True))}
-    order = sorted(range(len(rows)), key=lambda i: (longest[groups[i]], groups[i]))
-    batches = list(common.by_token_budget(order, lengths.__getitem__, arguments.batch_tokens))
+    # Where a shared prompt is computed once, its rows stay together, as far as they fit in a batch.
+    groups = defaultdict(list)
+    for i in sorted(range(len(rows)), key=lengths.__getitem__):
+        groups[str(rows[i][1]) if is_packed(model.backbone) else i].append([i])
+    split = functools.partial(
+        common.by_token_budget, length=lengths.__getitem__, budget=arguments.batch_tokens
+    )
+    units = [unit for group in groups.values() for unit in split(group)]
+    batches = list(split(sorted(units, key=lambda unit: lengths[unit[-1]])))
 
     results: dict[int, list[Any]] = {}
     for batch in batches if arguments.tensor_parallel else batches[ranks.rank() :: ranks.count()]:

@@ -97,11 +97,12 @@ def load_classifier(name: str) -> tuple[Any, Any]:
 def scored(model: RewardModel, pairs: list[list[Encoding]], budget: int) -> Iterator[Tensor]:
     """Scores [pairs, 2], a micro-batch at a time."""
 
-    def length(pair: list[Encoding]) -> int:
-        return 2 * max(len(side["input_ids"]) for side in pair)
+    def length(side: Encoding) -> int:
+        return len(side["input_ids"])
 
-    for batch in common.by_token_budget(sorted(pairs, key=length), length, budget):
-        yield model(**model.pad([side for pair in batch for side in pair])).view(-1, 2)
+    by_length = sorted(pairs, key=lambda pair: max(map(length, pair)))
+    for batch in common.by_token_budget(by_length, length, budget):
+        yield model(**model.pad(batch)).view(-1, 2)
 
 
 def bradley_terry_loss(scores: Tensor) -> Tensor:
@@ -114,10 +115,9 @@ def fit(model: RewardModel, weights: MasterWeights, pairs: list[list[Encoding]],
     epochs = [rng.sample(pairs, len(pairs)) for _ in range(arguments.epochs)]
     batches = [epoch[start : start + size] for epoch in epochs for start in range(0, len(pairs), size)]
     body = set(model.backbone.base_model.parameters())
-    groups = [
-        {"params": [master], "lr": arguments.lr * (1 if parameter in body else HEAD_RATE_FACTOR)}
-        for master, parameter in zip(weights.float32, weights.working, strict=True)
-    ]
+    groups: list[dict] = [{"params": [], "lr": arguments.lr * factor} for factor in (1, HEAD_RATE_FACTOR)]
+    for master, parameter in zip(weights.float32, weights.working, strict=True):
+        groups[0 if parameter in body else 1]["params"].append(master)
     optimizer = torch.optim.AdamW(groups, weight_decay=0.0, fused=True)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, len(batches))
     for step, batch in enumerate(bar := tqdm(batches, unit="step")):

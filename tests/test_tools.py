@@ -195,6 +195,19 @@ def test_score_finishes_from_any_cut(job, capsys):
         assert_scored(scored_rows(job), expected)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_score_keeps_the_budget_and_a_prompts_rows_together(job, seed):
+    rng, arguments = random.Random(seed), score.parse_arguments(tiny.arguments(**job))
+    prompts = rng.sample([*"abcdefgh" * 3, *"z" * 20], 44)  # the rows of z overflow one batch
+    rows = [({}, prompt, "o" * rng.randrange(20)) for prompt in prompts]
+    model, batches = score.load_model(arguments, torch.device("cpu"), torch.float32), []
+    model.register_forward_pre_hook(lambda *call: batches.append(call[2]["input_ids"]), with_kwargs=True)
+    score.score_window(model, rows, arguments)
+    assert sum(map(len, batches)) == len(rows) and max(map(torch.numel, batches)) <= job["batch_tokens"]
+    for prompt in "abcdefgh":  # column 4 follows <bos>[u]
+        assert sum(tiny.TOKENS.index(prompt) in batch[:, 4] for batch in batches) == 1
+
+
 def test_score_refuses_another_job_and_bad_rows(job, tmp_path):
     rows = scored_rows(job)
     other = tiny.save(tmp_path / "other", tiny.classifier(initializer_range=0.1))
