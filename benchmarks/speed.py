@@ -46,7 +46,8 @@ def run_ours(options: Options) -> list[dict[str, float]]:
         clock.clear()
 
     Run.log = log_phases  # type: ignore[method-assign,assignment]
-    emulation = bfloat16.emulate_if_absent() if options.precision == "bf16" else contextlib.nullcontext()
+    in_bfloat16 = options.precision == "bf16"
+    emulation = bfloat16.emulate_if_absent(options.device) if in_bfloat16 else contextlib.nullcontext()
     with emulation, contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
         ppo_demo.train(options)
     logged = map(json.loads, Path(options.out, "metrics.jsonl").read_text().splitlines())
