@@ -75,7 +75,7 @@ class Options:
 
     device: str = option("auto", "cuda, mps or cpu", group="hardware")
     precision: Literal["auto", "bf16", "fp32"] = option("auto", "of the compute; weights stay float32")
-    micro_batch_tokens: int = option(0, "padded tokens per pass; 0 chooses 1024 to 16384", 0)
+    micro_batch_tokens: int = option(0, "padded tokens per pass; 0 chooses 512 to 16384", 0)
     gradient_checkpointing: bool = option(False, "recompute layers to save memory")
     compile: bool = option(False, "decode through a CUDA graph")
 
