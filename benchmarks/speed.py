@@ -57,8 +57,11 @@ def run_ours(options: Options) -> list[dict[str, float]]:
 def best_micro_batch(options: Options) -> int:
     """Times TRL's update on one minibatch: whole, in halves and in quarters."""
     rows = options.batch_size // options.minibatches
+    trial = Path(options.out).with_name("trial.json")  # one minibatch's prompts, so every size gets the same
+    trial.write_text(json.dumps(json.loads(Path(str(options.prompts)).read_text())[:: options.minibatches]))
+    options = replace(options, prompts=str(trial), batch_size=rows, epochs=1, minibatches=1)
     sizes = [rows // 4, rows // 4, rows // 2, rows]  # the first warms up
-    steps = in_new_process(run_trl, replace(options, batch_size=rows, epochs=1, minibatches=1), sizes)
+    steps = in_new_process(run_trl, options, sizes)
     seconds = {size: step["update"] for size, step in zip(sizes, steps, strict=True)}
     print("  TRL's update by micro-batch size:", ", ".join(f"{n}: {s:.1f} s" for n, s in seconds.items()))
     return min(seconds, key=seconds.__getitem__)
