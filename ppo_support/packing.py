@@ -6,9 +6,11 @@ On the CPU, a batch becomes one row that holds its prefix tree, depth first:
              S Y a c      positions    0 1 2 3 3 2
              S Y d        ends         6 6 5 4 5 6      token i sees j if j <= i < ends[j]
 
-So a system prompt, or a prompt with several samples, is computed once, gradients included. Building
-the tree needs the tokens on the host, which would stall a GPU. There the padding moves to the
-right instead, where causal attention needs no mask and can use its fastest kernel.
+So a system prompt, or a prompt with several samples, is computed once, gradients included. The row is
+then cut into blocks, and blocks that see equally many tokens go through attention together.
+
+Building the tree needs the tokens on the host, which would stall a GPU. There the padding moves to
+the right instead, where causal attention needs no mask and can use its fastest kernel.
 """
 
 import functools
