@@ -108,7 +108,7 @@ def plain_log_probs(model, rows, temperature=1.0):
 def gradient(loss, module):
     parameters = [p for p in module.parameters() if p.requires_grad]
     parts = torch.autograd.grad(loss, parameters, allow_unused=True, materialize_grads=True)
-    return torch.cat([part.flatten().float() for part in parts])
+    return torch.cat([part.to_dense().flatten().float() for part in parts])
 
 
 def close(actual, expected, tolerance=1e-4):
