@@ -22,7 +22,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
-from torch.nn.utils import parameters_to_vector
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
@@ -122,16 +121,16 @@ def prefix_tree(input_ids: Tensor, mask: Tensor) -> tuple[Tensor, Tensor, Tensor
 
 
 def attention_blocks(ends: Tensor) -> tuple[Tensor, Tensor, list[Tensor]]:
-    """The packed row in blocks, sorted by how many tokens they see: queries, keys, and who sees whom."""
+    """The packed row in blocks, grouped by how many tokens they see: queries, keys, and who sees whom."""
     everything, by_shape = torch.arange(len(ends), device="cpu"), defaultdict(list)
     for queries in everything.split(BLOCK):
         keys = everything[(everything <= queries[-1]) & (ends > queries[0])]
         keys = pad(keys, (0, -len(keys) % BLOCK), value=-1)  # few shapes, and so few calls
         visible = (keys >= 0) & (keys <= queries[:, None]) & (queries[:, None] < ends[keys])
         by_shape[visible.shape].append((queries, keys, visible))
-    runs = [map(torch.stack, zip(*blocks, strict=True)) for blocks in by_shape.values()]
-    all_queries, all_keys, masks = zip(*runs, strict=True)
-    return parameters_to_vector(all_queries), parameters_to_vector(all_keys), list(masks)
+    blocks = [block for run in by_shape.values() for block in run]
+    masks = [torch.stack([visible for _, _, visible in run]) for run in by_shape.values()]
+    return torch.cat([queries for queries, _, _ in blocks]), torch.cat([keys for _, keys, _ in blocks]), masks
 
 
 def shared_length(a: list[int], b: list[int]) -> int:

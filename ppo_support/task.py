@@ -42,9 +42,8 @@ def source_of(filename: str, name: str) -> str:
 def token_budget(config: Any, device: torch.device) -> int:
     """Up to 2.5 GB of bfloat16 activations for models up to 0.5B; eight times that on a large GPU."""
     is_roomy = device.type == "cuda" and torch.cuda.get_device_properties(device).total_memory > 40e9
-    if config.hidden_size > 768 and device.type == "cpu":
-        return 512  # the weights leave little room, and a CPU gains little from larger passes
-    return (2048 if config.hidden_size <= 768 else 1024) * (8 if is_roomy else 1)
+    small_model, large_model = (16384, 8192) if is_roomy else (2048, 512 if device.type == "cpu" else 1024)
+    return small_model if config.hidden_size <= 768 else large_model  # whose weights leave little room
 
 
 def seed_for(*parts: object) -> int:
