@@ -20,9 +20,13 @@ from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AutoModelForCausalLM, DynamicCache
 
 from logprobs import log_probs_from_hidden, log_probs_from_logits, shifted_logits
+
+# All but cuDNN's attention, which plans anew for every length and has given wrong results.
+ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Generation(NamedTuple):
@@ -46,7 +50,7 @@ class Actor(nn.Module):
         self.eos_token_ids = sorted({token for ids in lists for token in ids})
         self.eval()
         self.linear_head = has_linear_head(model)
-        self.decoder = Decoder(model)
+        self.new_decoder: Callable[[Actor, int], Decoder] = Decoder
 
     @classmethod
     def from_pretrained(
@@ -59,6 +63,7 @@ class Actor(nn.Module):
     def train(self, mode: bool = True) -> Self:
         return super().train(False)  # dropout would make a policy differ from itself
 
+    @sdpa_kernel(ATTENTION)
     def forward(
         self, sequences: Tensor, attention_mask: Tensor, num_actions: int, return_entropy: bool = False
     ) -> Any:
@@ -68,9 +73,8 @@ class Actor(nn.Module):
         inputs = model_inputs(sequences[:, :-1], attention_mask[:, :-1]) | {"use_cache": False}
         # Padding is skipped on the CPU. A GPU would have to stop and count it, which costs more.
         at = action_mask if sequences.is_cpu else slice(None)
-        if self.linear_head:
+        if head := self.bare_head():
             hidden = self.model.get_decoder()(**inputs).last_hidden_state[:, -num_actions:]  # [B, A, H]
-            head = self.model.get_output_embeddings()
             results = log_probs_from_hidden(
                 hidden[at], head.weight, head.bias, actions[at], self.temperature, return_entropy
             )
@@ -85,60 +89,49 @@ class Actor(nn.Module):
 
         return tuple(map(padded, results)) if return_entropy else padded(results)
 
-    def next_logits(self, **inputs: Any) -> Tensor:
-        """[B, V] logits for the token that follows the inputs, up to a constant in each row."""
-        if not self.linear_head:
-            return self.model(**inputs, logits_to_keep=1).logits[:, -1]
-        hidden = self.model.get_decoder()(**inputs).last_hidden_state[:, -1]
+    def bare_head(self) -> nn.Linear | None:
+        """The LM head, if using its weights in place of the model's own forward would skip nothing."""
         head = self.model.get_output_embeddings()
-        return shifted_logits(hidden, head.weight, head.bias, shift=hidden @ head.weight[0])
+        skipped = set(self.model.modules()) - set(self.model.get_decoder().modules())
+        is_changed = has_hooks(skipped) or any("forward" in vars(module) for module in skipped)
+        return head if self.linear_head and type(head) is nn.Linear and not is_changed else None
 
     @torch.no_grad()
+    @sdpa_kernel(ATTENTION)
     def generate(
         self,
         input_ids: Tensor,  # [B, P] padded on the left
         attention_mask: Tensor,  # [B, P]
         max_new_tokens: int = 256,
         generator: torch.Generator | None = None,
-        should_stop: Callable[[Tensor], Tensor] | None = None,  # responses so far [b, t] -> bool [b]
+        should_stop: Callable[[Tensor], Tensor] | None = None,  # responses so far [B, t] -> bool [B]
     ) -> Generation:
         if not attention_mask[:, -1].all():
             raise ValueError("prompts must not be empty, and must be padded on the left")
-        device, shape = input_ids.device, (len(input_ids), max_new_tokens)
-        responses = input_ids.new_zeros(shape)
-        action_mask = input_ids.new_zeros(shape, dtype=torch.bool)
-        stop_ids = input_ids.new_tensor(self.eos_token_ids)
-        dice = 1 - torch.rand(shape, generator=generator, device=(generator or input_ids).device)
-        dice = dice.to(device)  # in (0, 1]
-        rows = torch.arange(len(input_ids), device=device)  # the rows still in the decoder
-        running = torch.ones_like(rows, dtype=torch.bool)  # which of those have not stopped
+        (rows, width), sequences = input_ids.shape, input_ids
+        dice = 1 - torch.rand(
+            rows, max_new_tokens, generator=generator, device=(generator or sequences).device
+        )
+        dice, stop_ids = dice.to(sequences.device), sequences.new_tensor(self.eos_token_ids)
+        running = sequences.new_ones(rows, 1, dtype=torch.bool)
+        next_logits = self.new_decoder(self, max_new_tokens)
 
-        logits = self.decoder.start(self.next_logits, input_ids, attention_mask, max_new_tokens)
         for t in range(max_new_tokens):
-            tokens = sample(logits, self.temperature, dice[rows, t])
-            responses[rows, t] = tokens.where(running, 0)
-            action_mask[rows, t] = running  # from where a row stopped, never from the pad id
-            running &= (tokens[:, None] != stop_ids).all(-1)
+            tokens = sample(next_logits(sequences, attention_mask), self.temperature, dice[:, t])[:, None]
+            sequences = torch.cat([sequences, tokens.where(running, 0)], dim=1)
+            attention_mask = torch.cat([attention_mask, running], dim=1)  # never derived from the pad id
+            running &= (tokens != stop_ids).all(-1, keepdim=True)
             if should_stop is not None:
-                running &= ~should_stop(responses[rows, : t + 1])
-            if t + 1 == max_new_tokens:
+                running &= ~should_stop(sequences[:, width:])[:, None]
+            if (running.is_cpu or t % 8 == 7) and not running.any():  # asking stalls a GPU
                 break
-            if (t + 1) % self.decoder.check_every == 0 and not running.all():
-                keep = running.nonzero()[:, 0]
-                if len(keep) == 0:
-                    break
-                rows, tokens, running = rows[keep], tokens[keep], running[keep]
-                self.decoder.keep(keep)
-            logits = self.decoder.step(self.next_logits, tokens)
-        self.decoder.finish()
 
-        action_mask = action_mask[:, : int(action_mask.sum(1).max())]
-        sequences = torch.cat([input_ids, responses[:, : action_mask.shape[1]]], dim=1)
-        return Generation(sequences, torch.cat([attention_mask, action_mask], dim=1), action_mask)
+        end = width + int(attention_mask[:, width:].sum(1).max())
+        return Generation(sequences[:, :end], attention_mask[:, :end], attention_mask[:, width:end].bool())
 
 
 def sample(logits: Tensor, temperature: float, dice: Tensor) -> Tensor:
-    """The first token whose cumulative probability reaches the dice. Far faster than multinomial."""
+    """The first token whose cumulative probability reaches the dice, in (0, 1]. Faster than multinomial."""
     cumulative = (logits.float() / temperature).softmax(-1).cumsum(-1)  # [B, V]
     tokens = torch.searchsorted(cumulative, dice[:, None] * cumulative[:, -1:])[:, 0]
     return tokens.clamp(max=logits.shape[-1] - 1)  # NaN logits must reach the loss, which reports them
@@ -150,41 +143,35 @@ def model_inputs(input_ids: Tensor, attention_mask: Tensor) -> dict[str, Any]:
 
 
 class Decoder:
-    """Feeds a model one new token at a time. The KV cache remembers the earlier ones."""
+    """[B, V] logits for the next token of sequences that grow. A KV cache remembers what it has read."""
 
-    def __init__(self, model: Any) -> None:
-        self.config = model.config
-        accepted = inspect.signature(type(model.get_decoder()).forward).parameters
+    def __init__(self, actor: Actor, max_new_tokens: int) -> None:
+        self.model, self.head, self.columns_read = actor.model, actor.bare_head(), 0
+        accepted = inspect.signature(type(self.model.get_decoder()).forward).parameters
         self.cache_name = next((name for name in ("cache", "past_key_values") if name in accepted), "")
+        self.cache = DynamicCache(config=self.model.config)
 
-    def start(self, model: Callable, input_ids: Tensor, mask: Tensor, max_new_tokens: int) -> Tensor:
-        self.check_every = 1 if input_ids.is_cpu else 8  # looking for finished rows stalls a GPU
-        self.input_ids, self.mask = input_ids, mask
-        self.cache: Any = self.new_cache() if self.cache_name else None
-        return self.feed(model, new_tokens=input_ids.shape[1])
+    def __call__(self, sequences: Tensor, attention_mask: Tensor) -> Tensor:
+        inputs = model_inputs(sequences, attention_mask)
+        if not self.cache_name:  # a model without a KV cache reads the whole sequence again
+            return self.last_logits(**inputs, use_cache=False)
+        inputs |= {name: inputs[name][:, self.columns_read :] for name in ("input_ids", "position_ids")}
+        self.columns_read = sequences.shape[1]
+        return self.last_logits(**inputs, **{self.cache_name: self.cache}, use_cache=True)
 
-    def new_cache(self) -> DynamicCache:
-        return DynamicCache(config=self.config)
+    def last_logits(self, **inputs: Any) -> Tensor:
+        if self.head is None:
+            return self.model(**inputs, logits_to_keep=1).logits[:, -1]
+        hidden = self.model.get_decoder()(**inputs).last_hidden_state[:, -1]
+        return shifted_logits(hidden, self.head.weight, self.head.bias, shift=hidden @ self.head.weight[0])
 
-    def step(self, model: Callable, tokens: Tensor) -> Tensor:
-        self.input_ids = torch.cat([self.input_ids, tokens[:, None]], dim=1)
-        self.mask = nn.functional.pad(self.mask, (0, 1), value=1)
-        return self.feed(model, new_tokens=1)
 
-    def feed(self, model: Callable, new_tokens: int) -> Tensor:
-        inputs = model_inputs(self.input_ids, self.mask)
-        if self.cache is None:  # a model without a KV cache reads the whole sequence again
-            return model(**inputs, use_cache=False)
-        inputs |= {name: inputs[name][:, -new_tokens:] for name in ("input_ids", "position_ids")}
-        return model(**inputs, **{self.cache_name: self.cache}, use_cache=True)
-
-    def keep(self, rows: Tensor) -> None:
-        self.input_ids, self.mask = self.input_ids[rows], self.mask[rows]
-        if self.cache is not None:
-            self.cache.reorder_cache(rows)
-
-    def finish(self) -> None:
-        self.cache = None
+def has_hooks(modules: Iterable[nn.Module]) -> bool:
+    """Whether the user watches or changes any of these. transformers' own hooks do not count."""
+    kinds = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+    hooks = [hook for module in modules for kind in kinds for hook in getattr(module, kind).values()]
+    theirs = [hook for hook in hooks if not getattr(hook, "__module__", "").startswith("transformers.")]
+    return bool(theirs or nn.modules.module._has_any_global_hook())
 
 
 @torch.no_grad()

@@ -11,7 +11,11 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AutoModel
+
+# All but cuDNN's attention, which plans anew for every length and has given wrong results.
+ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Critic(nn.Module):
@@ -35,6 +39,7 @@ class Critic(nn.Module):
     def train(self, mode: bool = True) -> Self:
         return super().train(False)  # dropout would make old and new values differ by chance
 
+    @sdpa_kernel(ATTENTION)
     def forward(self, sequences: Tensor, attention_mask: Tensor, num_actions: int) -> Tensor:
         """V(s_t) as float32 [B, A], zero at padding."""
         # The state s_t ends one token before action t, so the last token is not fed.

@@ -6,69 +6,54 @@
 
 The goal is  max E[score(y)] - beta * KL(pi || pi_ref):  score well, and stay near the start.
 A token is an action and a response is an episode. Each step samples responses, scores them, turns
-the scores into an advantage for every token, and takes a few clipped gradient steps.
+the scores into an advantage for every token, and takes a clipped gradient step.
 
-This is PPO (Schulman et al. 2017) with the KL penalty of Ziegler et al. 2019. Unlike there, actor
-and critic are separate models with an optimizer each, so no coefficient weighs their losses.
-Shapes: B responses, T tokens with the prompt, A actions.
+This is PPO (Schulman et al. 2017) with the KL penalty of Ziegler et al. 2019. Unlike there, actor and
+critic are separate models, scores are relative to the other responses to the same prompt, and the
+learning rate is found from the gradient. Shapes: B responses, T tokens with the prompt, A actions.
 """
 
 import math
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from actor import Actor
-from critic import Critic
-from ppo_support import ranks
-from ppo_support.batching import Batch, Episode, in_micro_batches, micro_batches, minibatches
-from ppo_support.errors import UserError, exit_with_message
-from ppo_support.models import Models, load_models
-from ppo_support.options import Options, parse_options
-from ppo_support.precision import MasterWeights
-from ppo_support.prompts import Prompt
-from ppo_support.run import Run
-from ppo_support.task import Task
+from ppo_support.errors import exit_with_message
+from ppo_support.fast import accelerate
+from ppo_support.options import Options
+from ppo_support.own import Actor, Critic  # actor.py and critic.py, even beside a user's files of those names
+from ppo_support.run.arguments import parse_arguments, resolve_options
+from ppo_support.run.run import Result, Run
+from ppo_support.run.setup import set_up
+from ppo_support.text.episodes import average
+from ppo_support.training.batches import Batch
+from ppo_support.training.hardware import place
+from ppo_support.training.models import first_layers, stop_ids, trainable_copy
+from ppo_support.training.optimizer import Optimizer, scheduled
+from ppo_support.training.rollouts import evaluate, measure_policy, roll_out
 
-# 1. Roll out: sample a response to each prompt, and score it.
+State = dict[str, float]  # what an algorithm remembers from step to step
 
-
-@ranks.share_prompts  # under torchrun, each process takes its share
-def roll_out(prompts: list[Prompt], actor: Actor, task: Task, generator: torch.Generator) -> list[Episode]:
-    episodes = []
-    for group, input_ids, attention_mask in task.encode(prompts):
-        generation = actor.generate(
-            input_ids, attention_mask, task.options.max_new_tokens, generator, task.should_stop
-        )
-        episodes += task.decode(group, generation, actor.eos_token_ids)
-    for episode, score in zip(episodes, task.reward(episodes), strict=True):
-        episode.score = score
-    return episodes
+# 1. Rewards: one score per response becomes one reward per action. Parts 1 to 4 need only torch.
 
 
-# 2. Rewards: one score per response becomes one reward per action.
+def leave_one_out(scores: Tensor, group: int) -> Tensor:
+    """Each row of [B, ...] less the mean of the others in its group. NaN means no score, and becomes 0."""
+    scores = scores.unflatten(0, (-1, group))
+    scores = scores - scores.nanmedian(1, keepdim=True).values  # so that equal scores give exactly 0
+    n = scores.isfinite().sum(1, keepdim=True)
+    return ((scores - scores.nanmean(1, keepdim=True)) * n / (n - 1)).nan_to_num(0).flatten(0, 1)
 
 
-def shaped_scores(episodes: list[Episode], options: Options, state: dict[str, float]) -> Tensor:
-    """[B] scores after three optional steps: clip, scale, and penalize unfinished responses."""
-    scores = torch.tensor([episode.score for episode in episodes], dtype=torch.float64, device="cpu")
-    if options.score_clip:
-        scores = scores.clamp(-options.score_clip, options.score_clip)
-    if options.scale_scores:  # by the standard deviation of all scores so far (Welford's method)
-        count, mean, squares = (state.get(key, 0.0) for key in ("count", "mean", "squares"))
-        for score in scores.tolist():
-            count, distance = count + 1, score - mean
-            mean += distance / count
-            squares += distance * (score - mean)
-        state.update(count=count, mean=mean, squares=squares)
-        scores = scores / (math.sqrt(squares / count) or 1.0)
-    unfinished = scores.new_tensor([not episode.finished for episode in episodes])
-    return (scores - options.unfinished_penalty * unfinished).float()
+def running_spread(differences: Tensor, state: State) -> float:
+    """The scores' own unit: the root mean square over all batches so far in which they differed."""
+    if differences.any():
+        n = state["batches"] = state.get("batches", 0) + 1
+        state["variance"] = state.get("variance", 0) * (1 - 1 / n) + differences.square().mean().item() / n
+    return math.sqrt(state.get("variance", 1))
 
 
 def kl_penalized_rewards(
@@ -83,10 +68,10 @@ def kl_penalized_rewards(
 
 def adapted_kl_coef(kl_coef: float, kl: float, target: float) -> float:
     """beta <- beta * (1 + 0.1 * clip(KL / target - 1, -0.2, 0.2))  (Ziegler et al. 2019)"""
-    return kl_coef * (1 + 0.1 * min(max(kl / target - 1, -0.2), 0.2))
+    return kl_coef * (1 + 0.1 * min(max(kl / target - 1, -0.2), 0.2)) if target else kl_coef
 
 
-# 3. Advantages: how much better each action turned out than the critic expected.
+# 2. Advantages: how much better each action turned out than the critic expected.
 
 
 def gae(
@@ -108,7 +93,7 @@ def gae(
 
 def masked_mean(values: Tensor, mask: Tensor, count: int | None = None) -> Tensor:
     """The mean over actions. A micro-batch passes its minibatch's `count`, so that the parts add up."""
-    return values.where(mask.bool(), 0).sum() / (count or mask.sum())
+    return values.where(mask.bool(), 0).sum() / (count or mask.sum().clamp(min=1))
 
 
 def masked_variance(values: Tensor, mask: Tensor) -> Tensor:
@@ -116,12 +101,12 @@ def masked_variance(values: Tensor, mask: Tensor) -> Tensor:
 
 
 def whiten(values: Tensor, mask: Tensor) -> Tensor:
-    """Mean 0 and variance 1 over the batch's actions, so that the step size ignores the score's unit."""
+    """Mean 0 and variance 1 over the batch's actions. It also blows up a batch that holds only noise."""
     whitened = (values - masked_mean(values, mask)) / (masked_variance(values, mask) + 1e-8).sqrt()
     return whitened.where(mask.bool(), 0)
 
 
-# 4. The clipped losses: moving further than `clip` from the rollout's model earns nothing.
+# 3. The clipped losses: moving further than `clip` from the rollout's model earns nothing.
 
 
 def policy_loss(
@@ -159,53 +144,43 @@ def value_loss(
     return 0.5 * masked_mean(errors, action_mask, count)
 
 
-# 5. One gradient step on one model.
+# 4. The step size.
 
 
-def lr_scale(step: int, options: Options) -> float:
-    """The schedule, for steps from 1: a linear warm-up, then constant or falling toward zero."""
-    if step <= options.warmup_steps:
-        return step / options.warmup_steps
-    done = (step - 1 - options.warmup_steps) / (options.steps - options.warmup_steps)
-    scales = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
-    return scales[options.schedule]
+def found_rate(gradient_sum: float, signal: float, state: State, nats: float = 5.0, flat: int = 6) -> float:
+    """A learning rate for any model, adapter and batch.
+
+    Adam moves each weight by about lr, and so the loss by lr * sum |gradient|. `signal` is how far the loss
+    would move if each response's log-prob moved one nat its way. So their ratio, the slope, is nats per unit
+    of lr. After `flat` updates the rate can only fall, like 1 / sqrt(n), so that noise undoes no learning.
+    """
+    if gradient_sum and signal:
+        state["updates"] = state.get("updates", 0) + 1
+        state["slopes"] = state.get("slopes", 0) + (gradient_sum / signal) ** 2
+    if "updates" not in state:
+        return 0.0
+    return nats / math.sqrt(state["slopes"] / min(state["updates"], flat))
 
 
-class Learner:
-    """AdamW on float32 weights, whatever precision the model computes in."""
-
-    def __init__(self, weights: MasterWeights, lr: float, options: Options) -> None:
-        self.weights, self.lr, self.options = weights, lr, options
-        betas = (0.9, options.adam_beta2)
-        self.optimizer = torch.optim.AdamW(weights.float32, lr, betas, weight_decay=0.0, fused=True)
-
-    def update(self, objective: Callable, minibatch: Batch, step: int, unit: int = 1) -> dict[str, float]:
-        """One optimizer step. `objective(micro_batch)` gives its share of the loss and of the log's figures.
-
-        Each `unit` of adjacent rows stays in one micro-batch, for losses that compare responses.
-        """
-        shares: Counter[str] = Counter()
-        for micro_batch in micro_batches(minibatch, self.options.micro_batch_tokens, unit):
-            loss, figures = objective(micro_batch)
-            loss.backward()
-            shares.update({name: value.detach() for name, value in figures.items()})
-        totals = ranks.add_up(shares)
-
-        self.weights.collect_gradients()
-        norm = nn.utils.clip_grad_norm_(self.weights.float32, self.options.max_grad_norm)
-        if not all(map(math.isfinite, [norm.item(), *totals.values()])):
-            raise UserError(
-                f"step {step}: a loss or gradient is not finite ({totals}, gradient norm {norm:g}), and "
-                "was not applied. Try a lower --lr or --critic-lr, --score-clip, or --precision fp32."
-            )
-        self.optimizer.param_groups[0]["lr"] = self.lr * lr_scale(step, self.options)
-        self.optimizer.step()
-        self.optimizer.zero_grad()
-        self.weights.copy_to_model()
-        return totals
+# 5. PPO: learn from one batch of episodes.
 
 
-# 6. PPO: learn from one batch of episodes.
+def shaped_scores(batch: Batch, options: Options, state: State) -> tuple[Tensor, Tensor]:
+    """Scores [B] after three optional steps, and the parts of them [B, A] that single tokens earned."""
+    scores, token_scores = batch.scores()  # float64, and NaN where no reward applies
+    if options.score_clip:
+        scores = scores.clamp(-options.score_clip, options.score_clip)
+    if options.scale_scores:  # by the standard deviation of all scores so far (Welford's method)
+        count, mean, squares = (state.get(key, 0.0) for key in ("count", "mean", "squares"))
+        for score in scores[scores.isfinite()].tolist():
+            count, distance = count + 1, score - mean
+            mean += distance / count
+            squares += distance * (score - mean)
+        state.update(count=count, mean=mean, squares=squares)
+        deviation = math.sqrt(squares / count) if squares else 1.0
+        scores, token_scores = scores / deviation, token_scores / deviation
+    unfinished = scores.new_tensor([not episode.finished for episode in batch.episodes])
+    return scores - options.unfinished_penalty * unfinished, token_scores
 
 
 @dataclass
@@ -214,110 +189,127 @@ class Rollout(Batch):
 
     old_log_probs: Tensor  # [B, A] log pi_old(a_t | s_t)
     old_values: Tensor  # [B, A] V_old(s_t)
-    advantages: Tensor  # [B, A] A_t, whitened
+    advantages: Tensor  # [B, A] A_t
     returns: Tensor  # [B, A] R_t
 
 
 class PPO:
-    needs_critic = True  # examples/p3o.py puts an algorithm without one in this class's place
+    options_class = Options
 
-    def __init__(self, models: Models, options: Options) -> None:
-        self.options = options
-        self.actor: Actor = models.actor
-        self.reference: Actor = models.reference  # the actor as it started, frozen
-        self.critic: Critic = models.critic
-        self.learners = {
-            "actor": Learner(models.weights["actor"], options.lr, options),
-            "critic": Learner(models.weights["critic"], options.critic_lr, options),
+    def __init__(self, actor: Actor, reference: Actor, options: Options, device: torch.device) -> None:
+        self.actor, self.reference, self.options = actor, reference, options
+        backbone = first_layers(reference.model.get_decoder(), options.critic_layers)
+        frozen = [] if options.critic_layers == "all" else [backbone.get_input_embeddings()]
+        self.critic = Critic(trainable_copy(backbone, options.lora_rank, options.lora_alpha, frozen))
+        self.optimizers = {
+            "actor": Optimizer(self.actor, device, options.adam_beta2, options.max_grad_norm),
+            "critic": Optimizer(self.critic, device, options.adam_beta2, options.max_grad_norm),
         }
-        self.state = {"kl_coef": options.kl_coef}  # with the learners, all that a checkpoint holds
+        self.state = {"kl_coef": options.first_kl_coef}  # with the optimizers, all that a checkpoint holds
 
-    def learn(self, batch: Batch, step: int) -> dict[str, float]:
-        options, mask = self.options, batch.action_mask
-        log_probs, ref_log_probs, metrics = compare(self.actor, self.reference, batch, options)
-        values = in_micro_batches(self.critic, batch, options.micro_batch_tokens)
+    def learn(self, batch: Batch, step: int, generator: torch.Generator) -> dict[str, float]:
+        options, state, mask = self.options, self.state, batch.action_mask
+        log_probs, ref_log_probs, metrics = measure_policy(self.actor, self.reference, batch)
+        values = batch.infer(self.critic)
 
-        scores = shaped_scores(batch.episodes, options, self.state).to(mask.device)
-        rewards = kl_penalized_rewards(scores, log_probs, ref_log_probs, mask, self.state["kl_coef"])
+        rewards, metrics["kl_coef"] = self.rewards(batch, log_probs, ref_log_probs)
         advantages, returns = gae(rewards, values, mask, options.gamma, options.lam)
+        unexplained = masked_variance(advantages, mask) / masked_variance(returns, mask)
+        metrics["explained_variance"] = 1 - unexplained.nan_to_num(1, 1).item()
+        if options.normalize == "advantages":
+            advantages = whiten(advantages, mask)
+        batch.credit(advantage=advantages, value=values)  # for report.html
         rollout = Rollout(
-            **vars(batch),
-            old_log_probs=log_probs,
-            old_values=values,
-            advantages=whiten(advantages, mask),
-            returns=returns,
+            **vars(batch), old_log_probs=log_probs, old_values=values, advantages=advantages, returns=returns
         )
 
-        updates = []
+        updates, scale = [], scheduled(step, options.steps, options.warmup_steps, options.schedule, state)
+        actor_optimizer, critic_optimizer = self.optimizers.values()
         for _ in range(options.epochs):
-            for minibatch in minibatches(rollout, options.minibatches, options.samples_per_prompt):
-                count = minibatch.count_actions()
-                actor = self.learners["actor"].update(partial(self.actor_loss, count), minibatch, step)
-                critic = self.learners["critic"].update(partial(self.critic_loss, count), minibatch, step)
-                updates.append(actor | critic)
+            for minibatch in rollout.minibatches(options.minibatches, options.samples_per_prompt, generator):
+                figures = minibatch.run_backward(self.actor_backward, self.actor)
+                if (lr := options.lr) is None:
+                    signal = minibatch.signal(minibatch.advantages)
+                    lr = found_rate(actor_optimizer.gradient_sum(), signal, state)
+                actor_optimizer.step(scale * lr)
 
-        unexplained = masked_variance(advantages, mask) / (masked_variance(returns, mask) + 1e-8)
-        metrics |= {"explained_variance": 1 - unexplained.item(), "kl_coef": self.state["kl_coef"]}
-        if options.kl_target:
-            self.state["kl_coef"] = adapted_kl_coef(metrics["kl_coef"], metrics["kl"], options.kl_target)
+                # Only now the critic, so that one model's gradients exist at a time.
+                figures |= minibatch.run_backward(self.critic_backward, self.critic)
+                critic_optimizer.step(scale * (3 * lr if options.critic_lr is None else options.critic_lr))
+                updates.append(figures | {"lr": scale * lr})
+
+        state["kl_coef"] = adapted_kl_coef(state["kl_coef"], metrics["kl"], options.kl_target)
         return metrics | average(updates)
 
-    def actor_loss(self, count: int, part: Rollout) -> tuple[Tensor, dict[str, Tensor]]:
-        log_probs = self.actor(*part.model_inputs())
-        loss, clip_fraction = policy_loss(
-            log_probs, part.old_log_probs, part.advantages, part.action_mask, self.options.clip, count
+    def rewards(self, batch: Batch, log_probs: Tensor, ref_log_probs: Tensor) -> tuple[Tensor, float]:
+        """r_t [B, A], with the scores' offset and unit taken out; and beta, in the scores' unit."""
+        options, mask, unit = self.options, batch.action_mask, 1.0
+        scores, token_scores = shaped_scores(batch, options, self.state)
+        if options.normalize == "scores":
+            group = options.samples_per_prompt if options.samples_per_prompt > 1 else len(scores)
+            scores, token_scores = leave_one_out(scores, group), leave_one_out(token_scores, group)
+            unit = running_spread(scores, self.state)
+        beta = self.state["kl_coef"] * (unit if options.kl_coef is None else 1)
+        scores, token_scores = ((each / unit).float().to(mask.device) for each in (scores, token_scores))
+        token_scores = token_scores.where(mask, 0)
+        rest = scores - token_scores.sum(-1)  # is paid at the end
+        return token_scores + kl_penalized_rewards(rest, log_probs, ref_log_probs, mask, beta / unit), beta
+
+    def actor_backward(self, minibatch: Rollout) -> Counter:
+        figures, clip, count = Counter[str](), self.options.clip, minibatch.count_actions()
+        for part in minibatch.micro_batches():  # only to save memory
+            log_probs, mask = self.actor(*part.inputs), part.action_mask
+            loss, clipped = policy_loss(log_probs, part.old_log_probs, part.advantages, mask, clip, count)
+            loss.backward()
+            figures.update({"policy_loss": loss.detach(), "clip_fraction": clipped})
+        return figures
+
+    def critic_backward(self, minibatch: Rollout) -> Counter:
+        figures, clip, count = Counter[str](), self.options.value_clip, minibatch.count_actions()
+        for part in minibatch.micro_batches():
+            values = self.critic(*part.inputs)
+            loss = value_loss(values, part.old_values, part.returns, part.action_mask, clip, count)
+            loss.backward()
+            figures.update({"value_loss": loss.detach()})
+        return figures
+
+
+# 6. The loop.
+
+
+def train(algorithm_class: Any = PPO, /, **given: Any) -> Result:
+    """A whole run, with the shell's options. `model`, `tokenizer`, `prompts` and `reward` may be objects."""
+    options, objects = resolve_options(algorithm_class.options_class, given)
+    with Run(options, algorithm_class.__name__) as run:
+        model, task, hardware = set_up(options, objects, run.device, run.started)
+        stops = stop_ids(model, task.chat.tokenizer)
+        reference = Actor(model, options.temperature, stops)  # the actor as it starts, frozen
+        actor = Actor(
+            trainable_copy(model, options.lora_rank, options.lora_alpha), options.temperature, stops
         )
-        return loss, {"policy_loss": loss, "clip_fraction": clip_fraction}
+        algorithm = algorithm_class(actor, reference, options, hardware.device)
+        for network in (reference, *(optimizer.model for optimizer in algorithm.optimizers.values())):
+            place(network, hardware.device, hardware.dtype, options.gradient_checkpointing)
+            if not options.plain:
+                accelerate(network, options.compile)
 
-    def critic_loss(self, count: int, part: Rollout) -> tuple[Tensor, dict[str, Tensor]]:
-        values = self.critic(*part.model_inputs())
-        clip = self.options.value_clip
-        loss = value_loss(values, part.old_values, part.returns, part.action_mask, clip, count)
-        return loss, {"value_loss": loss}
-
-
-def compare(
-    actor: Actor, reference: Actor, batch: Batch, options: Options
-) -> tuple[Tensor, Tensor, dict[str, float]]:
-    """Log-probs [B, A] under the actor and under the reference, and the batch's metrics."""
-    budget = options.micro_batch_tokens
-    log_probs, entropy = in_micro_batches(partial(actor, return_entropy=True), batch, budget, outputs=2)
-    ref_log_probs = in_micro_batches(reference, batch, budget)
-    metrics = average([episode.metrics() for episode in batch.episodes])
-    metrics["kl"] = (log_probs - ref_log_probs).sum(-1).mean().item()  # nats a response
-    metrics["entropy"] = masked_mean(entropy, batch.action_mask).item()  # nats a token
-    return log_probs, ref_log_probs, metrics
+        run.begin(algorithm, task, hardware, objects.get("model", options.model))  # or picks up where it was
+        while True:
+            if run.evaluation_is_due():
+                run.log_evaluation(
+                    *evaluate(actor, reference, task, hardware, run.start("evaluation").sampling)
+                )
+            run.save_if_due()
+            if run.step == options.steps:
+                return run.finish()
+            step, dice = run.step + 1, run.start("training")
+            batch = roll_out(actor, task.prompts_for(step), task, hardware, dice.sampling)
+            run.log_step(algorithm.learn(batch, step, dice.minibatches), batch)
 
 
-def average(rows: list[dict[str, float]]) -> dict[str, float]:
-    return {name: sum(row[name] for row in rows) / len(rows) for name in rows[0]}
-
-
-# 7. The loop.
-
-
-def train(options: Options, algorithm_class: Any = PPO) -> None:
-    with Run(options) as run:
-        task = Task(options)
-        models = load_models(options, task, algorithm_class.needs_critic)
-        algorithm = algorithm_class(models, options)
-
-        def sample(prompts: list[Prompt], generator: torch.Generator) -> Batch:
-            return Batch.of(roll_out(prompts, models.actor, task, generator), task.device)
-
-        def evaluate(generator: torch.Generator) -> tuple[list[Episode], dict[str, float]]:
-            batch = sample(task.held_out, generator)
-            return batch.episodes, compare(models.actor, models.reference, batch, options)[2]
-
-        # Between steps, `run` evaluates and saves. A resumed run starts where it was.
-        for step, generator in run.steps(task, models, algorithm, evaluate):
-            batch = sample(task.prompts_for(step), generator)
-            run.log(algorithm.learn(batch, step))
-
-
-def main() -> None:
+def main(algorithm_class: Any = PPO) -> None:
     with exit_with_message():
-        train(parse_options())
+        train(algorithm_class, **parse_arguments(algorithm_class.options_class))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Older reward checkpoints: a bare state dict from trlx or Starling, beside a named base model."""
+"""Loads a reward model: a checkpoint, an adapter, or a bare state dict from trlx or Starling."""
 
 import pickle
 from pathlib import Path
@@ -8,9 +8,35 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
-from ppo_support.errors import UserError
+from ppo_support.errors import UserError, explained
+from ppo_support.own import RewardModel
 
 BACKBONE_PREFIXES = ("transformer.", "model.model.")
+
+
+def load_reward_model(
+    name: str,
+    label: str | None = None,
+    text_format: str | None = None,
+    base: str | None = None,
+    **kwargs: Any,
+) -> RewardModel:
+    with explained(f"cannot load the reward model {name}"):
+        if is_state_dict(name) or base:
+            model = RewardModel.from_classifier(*classifier_from_state_dict(name, base), label, text_format)
+        else:
+            model = RewardModel.from_pretrained(name, label, text_format, **kwargs)
+        ids = model.encode("A trial", "of the template.")["input_ids"]
+        check_embedded(ids, model.tokenizer, model.backbone.get_input_embeddings().num_embeddings)
+    return model.requires_grad_(False)
+
+
+def check_embedded(ids: list[int], tokenizer: Any, rows: int) -> None:
+    if max(ids) >= rows:
+        token = tokenizer.convert_ids_to_tokens(max(ids))
+        raise UserError(
+            f"the tokenizer gives {token!r} the id {max(ids)}, past the model's {rows} embeddings"
+        )
 
 
 def is_state_dict(name: str) -> bool:

@@ -1,18 +1,18 @@
-"""The built-in task: answer prompts about everyday annoyances, and be scored on sentiment."""
+"""The built-in task: answer prompts about everyday annoyances, and be scored on sentiment and topic."""
 
-REWARD = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+import re
+from typing import Any
 
-# For these prompts, whatever the reward.
+SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+
 PROMPT_SETTINGS = {"max_new_tokens": 32}
-# For these prompts with this reward. Unclipped, its log-odds pay most for an empty "It's great!".
-SETTINGS = {
-    "steps": 30,
-    "epochs": 1,
-    "lr": 4e-5,
-    "critic_lr": 1e-4,
-    "kl_coef": 0.35,
+# The sentiment model never sees the prompt, and its unclipped log-odds pay most for an empty "It's great!".
+REWARD_SETTINGS = {
+    "reward": [SENTIMENT, f"{__name__}:off_topic"],
+    "reward_weights": [1.0, -8.0],
     "score_clip": 5.0,
-    "unfinished_penalty": 0.2,
+    "unfinished_penalty": 1.0,
+    "steps": 24,
 }
 
 TEMPLATES = (
@@ -46,3 +46,14 @@ HELD_OUT_TOPICS = """
 
 def prompts(topics: str) -> list[str]:
     return [template.format(topic.strip()) for topic in topics.split(",") for template in TEMPLATES]
+
+
+def off_topic(prompts: list[Any], completions: list[Any]) -> list[bool]:
+    """Whether the response has none of the topic's words. Their first four letters count."""
+
+    def stems(text: Any) -> set[str]:
+        text = text if isinstance(text, str) else text[-1]["content"]
+        return {word[:4] for word in re.findall("[a-z]{3,}", text.lower())}
+
+    common = stems(" ".join(TEMPLATES) + " the your out")
+    return [not (stems(p) - common) & stems(c) for p, c in zip(prompts, completions, strict=True)]

@@ -1,0 +1,1 @@
+"""A run: its arguments, its folder, checkpoints, signals, and what people watch."""

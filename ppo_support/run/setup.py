@@ -1,0 +1,225 @@
+"""Turns options into a task, a model and its hardware. The quick checks come first."""
+
+import hashlib
+import inspect
+import json
+from collections.abc import Iterable
+from contextlib import suppress
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from ppo_support.errors import UserError
+from ppo_support.fast import accelerate, tune_cpu_memory
+from ppo_support.options import Options
+from ppo_support.own import Actor
+from ppo_support.text import optimist
+from ppo_support.text.chat import Chat
+from ppo_support.text.functions import load_function, names_a_function
+from ppo_support.text.prompts import Prompt, read_prompts, split, wording
+from ppo_support.text.readers import find_column
+from ppo_support.text.reward_models import check_embedded, is_state_dict, load_reward_model
+from ppo_support.text.rewards import ModelReward, Reward, Rewards
+from ppo_support.text.task import PromptOrder, Task
+from ppo_support.training import ranks
+from ppo_support.training.hardware import (
+    TRIAL_TEXT,
+    Hardware,
+    choose_dtype,
+    place_scorer,
+    policy_suits_bfloat16,
+)
+from ppo_support.training.memory import Plan, choose_micro_batch
+from ppo_support.training.models import load_causal_lm, load_config, load_tokenizer, weights_digest
+
+PROMPT_LIMIT = 512
+CHECKED_PROMPTS = 10_000  # tokenized before training; any more are tokenized when their turn comes
+
+
+def set_up(
+    options: Options, objects: dict[str, Any], device: torch.device, started: datetime
+) -> tuple[Any, Task, Hardware]:
+    """The model is frozen, and still in float32 on the CPU."""
+    if not options.plain:
+        tune_cpu_memory()
+    training, held_out = load_prompts(options, objects)
+    config = load_config(objects.get("model", options.model))
+    task = make_task(options, objects, training, held_out, device, started)
+    longest = check_lengths(task, config, options.steps * options.batch_size // options.samples_per_prompt)
+    scorers = [each.function.model for each in task.rewards.rewards if isinstance(each.function, ModelReward)]
+    plan = Plan(
+        config,
+        choose_dtype(options.precision, device),
+        longest + options.max_new_tokens,
+        -(-options.batch_size // ranks.count()),
+        options.lora_rank,
+        options.critic_layers,
+        options.gradient_checkpointing,
+        sum(weight.nbytes for scorer in scorers for weight in scorer.parameters()),
+    )
+    hardware = Hardware(device, plan.dtype, choose_micro_batch(plan, device, options.micro_batch_tokens))
+    model = load_policy(objects.get("model", options.model), task, hardware, options.precision)
+    task.identity["--model"] = weights_digest(model)
+    torch.manual_seed(options.seed)  # every process draws the same adapters
+    return model, task, hardware
+
+
+def load_policy(source: Any, task: Task, hardware: Hardware, precision: str) -> Any:
+    model, tokenizer = load_causal_lm(source), task.chat.tokenizer
+    check_embedded([task.top_token], tokenizer, model.get_input_embeddings().num_embeddings)
+    ids = tokenizer.encode(TRIAL_TEXT)[: getattr(model.config, "max_position_embeddings", None)]
+    if (
+        precision == "auto"
+        and hardware.dtype == torch.bfloat16
+        and not policy_suits_bfloat16(Actor(model), ids)
+    ):
+        hardware.dtype = torch.float32
+    return model
+
+
+def load_prompts(options: Options, objects: dict[str, Any]) -> tuple[list[Prompt], list[Prompt]]:
+    training, held_out = (
+        read_prompts(objects.get(name, source), options.prompt_field) if source is not None else []
+        for name, source in [("prompts", options.prompts), ("eval_prompts", options.eval_prompts)]
+    )
+    if not training:
+        built_in = read_prompts(optimist.prompts(optimist.HELD_OUT_TOPICS))
+        return read_prompts(optimist.prompts(optimist.TRAINING_TOPICS)), held_out or built_in
+    return (training, held_out) if held_out else split(training)
+
+
+def digest(texts: Iterable[str]) -> str:
+    hashed = hashlib.sha256()
+    for text in texts:
+        hashed.update(text.encode(errors="backslashreplace"))
+    return hashed.hexdigest()
+
+
+def make_task(
+    options: Options,
+    objects: dict[str, Any],
+    training: list[Prompt],
+    held_out: list[Prompt],
+    device: torch.device,
+    started: datetime,
+) -> Task:
+    tokenizer = objects["tokenizer"] if "tokenizer" in objects else load_tokenizer(options.model)
+    templated = bool(options.chat_template and tokenizer.chat_template)
+    if options.chat_template_kwargs and not templated:
+        raise UserError("--chat-template-kwargs needs a chat template")
+    today = {"strftime_now": started.strftime}  # a template that shows the date keeps the first day's
+    chat = Chat(
+        tokenizer, templated, options.system_prompt, options.stop, today | options.chat_template_kwargs
+    )
+    columns = list(dict.fromkeys(name for prompt in training for name in prompt.columns))
+    for prompt in training + held_out:
+        chat.check(prompt)
+    for prompt in held_out:  # `Answer` there is `answer` here
+        matches = {name: find_column(prompt.columns, name) for name in columns}
+        prompt.columns.update({name: prompt.columns[match] for name, match in matches.items() if match})
+    identity = {
+        "--prompts or --eval-prompts": digest(prompt.identity() for prompt in training + held_out),
+        "the prompts' other columns": digest(
+            str(sorted(map(str, p.columns.items()))) for p in training + held_out
+        ),
+        "the tokenizer or its template": digest(
+            map(str, [tokenizer.chat_template, sorted(tokenizer.get_vocab().items())])
+        ),
+    }
+    rewards = Rewards(load_rewards(options, objects.get("reward", {}), device, today, identity), columns)
+    rewards.check_columns(held_out if options.eval_prompts and options.eval_every else [])
+
+    notes, aside = [], {wording(prompt.content) for prompt in held_out}
+    others = [prompt for prompt in training if wording(prompt.content) not in aside]
+    if others and len(others) < len(training):
+        notes.append(
+            f"{len(training) - len(others)} prompts are also held out, and are left out of training."
+        )
+    limit = options.max_prompt_tokens or PROMPT_LIMIT
+    order = PromptOrder(others or training, options.seed, chat, None if options.max_prompt_tokens else limit)
+    sizes = (options.batch_size, options.samples_per_prompt, limit, options.max_new_tokens)
+    return Task(order, held_out, chat, rewards, *sizes, identity, notes, is_held_out=bool(others))
+
+
+def check_lengths(task: Task, config: Any, needed: int) -> int:
+    """Leaves out or counts the prompts that are too long. Returns the greatest length among the rest."""
+    order, limit, total = task.training, task.max_prompt_tokens, len(task.held_out)
+    while order.drawn < len(order.prompts) and len(order.kept) < min(needed, CHECKED_PROMPTS):
+        order.draw()
+    if order.limit:
+        task.held_out = [
+            prompt for prompt in task.held_out if task.chat.fits(task.chat.messages(prompt), limit)
+        ]
+    if not (prompts := order.kept + task.held_out) or (order.drawn and not order.kept):
+        raise UserError(f"every prompt is longer than {limit} tokens: set --max-prompt-tokens")
+    longest, cut, seen = 0, 0, order.drawn + total
+    for ids, was_cut in (task.chat.prompt_ids(prompt, limit) for prompt in prompts):
+        longest, cut, task.top_token = max(longest, len(ids)), cut + was_cut, max(task.top_token, *ids)
+    if count := cut or seen - len(prompts):
+        fate = "lose their left end" if cut else "are left out"
+        task.notes.append(
+            f"{count} of the first {seen} prompts are over {limit} tokens and {fate}: see --max-prompt-tokens."
+        )
+    longest = limit if len(order.kept) < needed and order.drawn < len(order.prompts) else longest
+    context = getattr(config.get_text_config(), "max_position_embeddings", None)
+    if context and longest + task.max_new_tokens > context:
+        raise UserError(
+            f"a prompt of {longest} tokens and a response of {task.max_new_tokens} exceed the model's "
+            f"context of {context}: lower --max-new-tokens or --max-prompt-tokens"
+        )
+    return longest
+
+
+def load_rewards(
+    options: Options,
+    objects: dict[int, Any],
+    device: torch.device,
+    today: dict[str, Any],
+    identity: dict[str, str],
+) -> list[Reward]:
+    """Adds to `identity` what each reward is. A function is known by its name, and its code may be mended."""
+    rewards: list[Reward] = []
+    kinds, code, loaded_a_model = [], [], False
+    for i, source in enumerate(options.reward):
+        scorer: Any = objects.get(i)
+        if scorer is None and not names_a_function(source):
+            text_format = None if options.reward_format == "auto" else options.reward_format
+            base = options.reward_base if is_state_dict(source) or len(options.reward) == 1 else None
+            scorer, loaded_a_model = load_reward_model(source, options.reward_label, text_format, base), True
+            name, scorer.template_kwargs = Path(source).name, today
+            kinds.append(weights_digest(scorer) + str(scorer.tokenizer.chat_template))
+            place_scorer(scorer, device, options.precision)
+            function = ModelReward(scorer if options.plain else accelerate(scorer))
+        elif isinstance(scorer, nn.Module) and hasattr(
+            scorer, "text_format"
+        ):  # ours, or a copy of reward.py's
+            name, function = "model", ModelReward(scorer)
+            kinds.append(weights_digest(scorer) + json.dumps([scorer.text_format, scorer.label]))
+        else:
+            function = load_function(source) if scorer is None else scorer
+            inner = getattr(function, "func", function)  # of a functools.partial
+            name = (
+                source.rpartition(":")[2]
+                if scorer is None
+                else getattr(inner, "__name__", type(inner).__name__)
+            )
+            kinds.append(weights_digest(scorer) if isinstance(scorer, nn.Module) else name)
+            with suppress(OSError, TypeError):  # a function typed at a prompt has no source
+                code.append(
+                    Path(source.rpartition(":")[0]).read_bytes().hex()
+                    if ".py:" in source
+                    else inspect.getsource(inner)
+                )
+        name += f"_{i + 1}" * any(name == other.name for other in rewards)
+        rewards.append(Reward(name, function, options.reward_weights[i] if options.reward_weights else 1.0))
+    if not loaded_a_model and (
+        options.reward_label or options.reward_base or options.reward_format != "auto"
+    ):
+        raise UserError(
+            "--reward-label, --reward-format and --reward-base are for a reward model given by name"
+        )
+    identity |= {"--reward": digest(kinds), "code": digest(code)}
+    return rewards

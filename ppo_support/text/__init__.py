@@ -1,0 +1,1 @@
+"""Files to prompts to tokens, and responses to scores."""

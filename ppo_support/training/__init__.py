@@ -1,0 +1,1 @@
+"""Batches, the models, the optimizer, the hardware and ranks."""

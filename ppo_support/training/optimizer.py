@@ -1,0 +1,98 @@
+"""AdamW on float32 weights, whatever precision the model computes in."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Protocol
+
+import torch
+from torch import nn
+
+from ppo_support.errors import UserError
+from ppo_support.training import ranks
+
+
+def scheduled(step: int, steps: int, warmup: int, shape: str, state: dict[str, float]) -> float:
+    """The share of the learning rate, for steps from 1: a linear warm-up, then constant or falling to zero."""
+    if step <= warmup:
+        return step / warmup
+    done = (step - 1 - warmup) / (steps - warmup)
+    share = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[shape]
+    state["schedule"] = min(share, state.get("schedule", 1.0))  # a run that is made longer never jumps up
+    return state["schedule"]
+
+
+class Optimizer:
+    """Holds the float32 originals of a model's trainable weights, and moves them to `device`.
+
+    After that the model may be cast to bfloat16, which has 8 bits of precision and would round a small
+    update away. Where the model stays in float32, both share their memory.
+    """
+
+    def __init__(
+        self, model: nn.Module, device: torch.device, beta2: float = 0.999, max_grad_norm: float = 1.0
+    ) -> None:
+        self.model, self.max_grad_norm = model, max_grad_norm
+        self.working = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+        for weight in self.working.values():
+            weight.data = weight.data.to(device)
+            weight.grad_dtype = torch.float32  # micro-batches add up in float32
+        self.float32 = {name: weight.detach() for name, weight in self.working.items()}
+        self.adam = torch.optim.AdamW(self.float32.values(), 0.0, (0.9, beta2), weight_decay=0.0, fused=True)
+        self.steps_begun = 0  # tells a run whether the weights are still those of its last finished step
+
+    def collect_gradients(self) -> None:
+        """Sums them over the processes, and hands them to the originals. Once is enough."""
+        if next(iter(self.float32.values())).grad is not None:
+            return
+        gradients = [
+            torch.zeros_like(self.float32[n]) if w.grad is None else w.grad for n, w in self.working.items()
+        ]
+        ranks.sum_in_place(*gradients)
+        for name, gradient in zip(self.working, gradients, strict=True):
+            self.float32[name].grad, self.working[name].grad = gradient, None
+
+    def gradient_sum(self) -> float:
+        """sum |gradient|, over all weights."""
+        self.collect_gradients()
+        return nn.utils.get_total_norm(
+            [w.grad for w in self.float32.values() if w.grad is not None], 1
+        ).item()
+
+    def step(self, lr: float) -> None:
+        """Clips the gradient that `backward` has left, applies it, and clears it."""
+        self.collect_gradients()
+        if not math.isfinite(nn.utils.clip_grad_norm_(self.float32.values(), self.max_grad_norm).item()):
+            raise UserError(
+                "a gradient is not finite, and was not applied. Try a lower --lr, or --precision fp32."
+            )
+        self.steps_begun += 1
+        for group in self.adam.param_groups:
+            group["lr"] = lr * group.get("factor", 1)
+        self.adam.step()
+        self.adam.zero_grad()
+        self.copy_to_model()
+
+    @torch.no_grad()
+    def copy_to_model(self) -> None:
+        for name, weight in self.working.items():
+            weight.copy_(self.float32[name])
+
+    @contextmanager
+    def float32_in_model(self) -> Iterator[None]:
+        """Lends the originals to the model, to save it."""
+        rounded = {name: weight.data for name, weight in self.working.items()}
+        try:
+            for name, weight in self.working.items():
+                weight.data = self.float32[name]
+            yield
+        finally:
+            for name, weight in self.working.items():
+                weight.data = rounded[name]
+
+
+class Algorithm(Protocol):
+    """What a run needs of PPO, or of a class in its place. The optimizer called "actor" trains the policy."""
+
+    optimizers: dict[str, Optimizer]
+    state: dict[str, float]
