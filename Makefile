@@ -2,18 +2,22 @@
 VENV ?= .venv
 PYTHON := $(VENV)/bin/python
 
-.PHONY: demo test lint
+.PHONY: demo test lint gpu-check
 
 demo: $(VENV)/.installed
 	$(PYTHON) ppo_demo.py $(ARGS)
 
 test: $(VENV)/.installed-dev
-	$(PYTHON) -m pytest -q $(ARGS)
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q -n 2 $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
+
+# Needs no network, so it installs nothing: it uses the virtual environment if there is one.
+gpu-check:
+	$(or $(wildcard $(PYTHON)),python3) -m benchmarks.gpu_check
 
 $(VENV)/.installed: requirements.txt
 	python3 -m venv $(VENV)

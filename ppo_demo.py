@@ -218,6 +218,8 @@ class PPO:
         metrics["explained_variance"] = 1 - unexplained.nan_to_num(1, 1).item()
         if options.normalize == "advantages":
             advantages = whiten(advantages, mask)
+        elif options.kl_coef is None:  # equal scores teach nothing. Only a given beta is charged on them too
+            advantages = advantages * batch.scores_differ(options.samples_per_prompt)
         batch.credit(advantage=advantages, value=values)  # for report.html
         rollout = Rollout(
             **vars(batch), old_log_probs=log_probs, old_values=values, advantages=advantages, returns=returns
@@ -256,8 +258,9 @@ class PPO:
         return token_scores + kl_penalized_rewards(rest, log_probs, ref_log_probs, mask, beta / unit), beta
 
     def actor_backward(self, minibatch: Rollout) -> Counter:
-        figures, clip, count = Counter[str](), self.options.clip, minibatch.count_actions()
-        for part in minibatch.micro_batches():  # only to save memory
+        figures = Counter(policy_loss=0, clip_fraction=0)
+        clip, count = self.options.clip, minibatch.count_actions()
+        for part in minibatch.micro_batches(needed=minibatch.advantages):  # only to save memory
             log_probs, mask = self.actor(*part.inputs), part.action_mask
             loss, clipped = policy_loss(log_probs, part.old_log_probs, part.advantages, mask, clip, count)
             loss.backward()

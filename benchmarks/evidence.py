@@ -15,6 +15,7 @@ from statistics import mean
 from typing import Any
 
 from matplotlib.figure import Figure
+from ppo_support.report import read_log
 
 from benchmarks import optimum
 from benchmarks.measure import in_new_process, quiet
@@ -22,7 +23,6 @@ from benchmarks.trl_ppo import run_trl
 from benchmarks.workloads import GPT2, TOPICS
 from ppo_demo import train
 from ppo_support.options import Options, flag, parse_options
-from ppo_support.report import read_log
 
 IMAGES = Path(__file__).parents[1] / "docs" / "images"
 

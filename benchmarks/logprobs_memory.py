@@ -8,7 +8,7 @@ import torch
 from benchmarks.bfloat16 import emulate_if_absent
 from benchmarks.measure import peak_gb
 from logprobs import log_probs_from_hidden
-from ppo_support.precision import choose_device
+from ppo_support.training.hardware import choose_device
 
 if __name__ == "__main__":
     with choose_device(), emulate_if_absent():

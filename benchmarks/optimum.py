@@ -6,8 +6,7 @@ responses can be listed. The tests use this too.
 
 import itertools
 import math
-from collections.abc import Iterator
-from pathlib import Path
+import tempfile
 from typing import Any
 
 import torch
@@ -15,12 +14,11 @@ import transformers
 from tokenizers import Tokenizer, models
 from torch import Tensor
 
-from ppo_demo import PPO, roll_out
-from ppo_support.batching import Batch, Episode
-from ppo_support.models import load_models
-from ppo_support.options import Options
-from ppo_support.prompts import Prompt
-from ppo_support.task import Task
+import ppo_demo
+from ppo_support.text.episodes import Episode
+from ppo_support.text.prompts import Prompt
+from ppo_support.training.batches import Batch
+from ppo_support.training.hardware import Hardware
 
 EOS, PROMPT, BETA = 0, [1], 0.5
 RESPONSES = [
@@ -60,12 +58,21 @@ def distance_to_optimum(algorithm: Any) -> float:
     return (probabilities(algorithm.actor.model) - best / best.sum()).abs().sum().item() / 2
 
 
-def critic_error(ppo: PPO) -> float:
+def critic_error(ppo: ppo_demo.PPO) -> float:
     """The mean |V(s) - exact V(s)| over the states that the policy visits."""
     pi, ref = token_log_probs(ppo.actor.model), token_log_probs(ppo.reference.model)
     chance = probabilities(ppo.actor.model).tolist()
-    batch = Batch.of([Episode(Prompt("", {}), PROMPT, y, "", True) for y in RESPONSES], torch.device("cpu"))
-    values, error, visits = ppo.critic(*batch.model_inputs()).tolist(), 0.0, 0.0
+    batch = Batch.of(
+        [Episode(Prompt("", {}), PROMPT, y, "", True) for y in RESPONSES],
+        Hardware(torch.device("cpu"), torch.float32, 999),
+    )
+    # The critic works on scores less their mean, in units of their spread.
+    mean = sum(p * score(y) for p, y in zip(chance, RESPONSES, strict=True))
+    values, error, visits = (
+        (ppo.critic(*batch.inputs) * ppo.state["variance"] ** 0.5 + mean).tolist(),
+        0.0,
+        0.0,
+    )
     for row, response in enumerate(RESPONSES):
         for t in range(len(response)):
             endings = [i for i, other in enumerate(RESPONSES) if other[:t] == response[:t]]
@@ -77,36 +84,27 @@ def critic_error(ppo: PPO) -> float:
     return error / visits
 
 
-def train(
-    folder: Path, algorithm_class: Any = PPO, options_class: Any = Options, **changes: Any
-) -> Iterator[Any]:
-    """The product's own roll-out and update. Yields the algorithm before training and after each step."""
+def train(algorithm_class: Any = ppo_demo.PPO, **changes: Any) -> tuple[Any, list[float]]:
+    """An ordinary run. Returns the algorithm, and its distances before training and after each step."""
+
+    class Watched(algorithm_class):
+        def learn(self, *args: Any) -> dict[str, float]:
+            algorithms.append(self)
+            distances.append(distance_to_optimum(self))
+            return super().learn(*args)
+
+    algorithms: list[Any] = []
+    distances: list[float] = []
     torch.manual_seed(changes.get("seed", 0))
     sizes: Any = {"vocab_size": 4, "n_embd": 32, "n_layer": 1, "n_head": 2, "n_positions": 8}
     config = transformers.GPT2Config(eos_token_id=EOS, bos_token_id=EOS, initializer_range=0.1, **sizes)
-    transformers.GPT2LMHeadModel(config).save_pretrained(folder)
     letters = Tokenizer(models.BPE({".": 0, "a": 1, "b": 2, "c": 3}, []))
-    transformers.PreTrainedTokenizerFast(tokenizer_object=letters, eos_token=".").save_pretrained(folder)
-    (folder / "prompt.txt").write_text("a")
-
-    settings = {"model": str(folder), "prompts": str(folder / "prompt.txt"), "reward": f"{__file__}:reward"}
-    options = options_class(
-        **settings
-        | {
-            "steps": 120,
-            "batch_size": 256,
-            "max_new_tokens": 3,
-            "epochs": 1,
-            "minibatches": 1,
-            "kl_coef": BETA,
-        }
-        | {"lr": 5e-3, "critic_lr": 5e-3, "schedule": "linear", "device": "cpu", "precision": "fp32"}
-        | changes
-    )
-    task, generator = Task(options), torch.Generator().manual_seed(options.seed)
-    algorithm = algorithm_class(load_models(options, task, algorithm_class.needs_critic), options)
-    yield algorithm
-    for step in range(1, options.steps + 1):
-        episodes = roll_out(task.prompts_for(step), algorithm.actor, task, generator)
-        algorithm.learn(Batch.of(episodes, task.device), step)
-        yield algorithm
+    settings = {"model": transformers.GPT2LMHeadModel(config), "prompts": ["a"], "reward": reward}
+    settings["tokenizer"] = transformers.PreTrainedTokenizerFast(tokenizer_object=letters, eos_token=".")
+    settings |= {"steps": 120, "batch_size": 256, "max_new_tokens": 3, "kl_coef": BETA, "lr": 5e-3}
+    settings |= {"schedule": "linear", "device": "cpu", "precision": "fp32", "eval_every": 0}
+    if algorithm_class is ppo_demo.PPO:
+        settings["critic_lr"] = 5e-3
+    with tempfile.TemporaryDirectory() as folder:
+        ppo_demo.train(Watched, out=folder, **settings | changes)
+    return algorithms[0], [*distances, distance_to_optimum(algorithms[0])]

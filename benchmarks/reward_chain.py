@@ -11,14 +11,14 @@ import sys
 from pathlib import Path
 
 import torch
+from ppo_support.models import load_models
+from ppo_support.report import read_log
+from ppo_support.task import Task
 
 from benchmarks.measure import in_new_process, quiet
 from ppo_demo import roll_out, train
 from ppo_support import optimist
-from ppo_support.models import load_models
 from ppo_support.options import flag, parse_options
-from ppo_support.report import read_log
-from ppo_support.task import Task
 from ppo_tools.common import new_folder
 from ppo_tools.train_reward import parse_arguments, train_reward
 from reward import RewardModel

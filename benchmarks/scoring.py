@@ -13,8 +13,8 @@ import torch
 import transformers
 
 from benchmarks.measure import in_new_process, now, quiet
-from ppo_support.precision import choose_device, choose_dtype
-from ppo_support.report import read_log
+from ppo_support.run.storage import read_log
+from ppo_support.training.hardware import choose_device, choose_dtype
 from ppo_tools.score import parse_arguments, read_input, score_file
 from reward import as_messages
 
@@ -29,7 +29,7 @@ def run_pipeline(arguments: Any) -> tuple[float, int, list[float]]:
 
     def timed(size: int, rows: int | None) -> tuple[float, int, list[float]]:
         started, chosen = now(), itertools.islice(read_input(arguments), rows)
-        chats = [[*as_messages(p), {"role": "assistant", "content": output}] for _, p, output in chosen]
+        chats = [[*as_messages(p), {"role": "assistant", "content": output}] for _, p, output, _ in chosen]
         texts = pipeline.tokenizer.apply_chat_template(chats, tokenize=False)
         results = pipeline(texts, batch_size=size, function_to_apply="none", add_special_tokens=False)
         return now() - started, size, [result["score"] for result in results]

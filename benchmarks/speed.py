@@ -25,33 +25,42 @@ from actor import Actor
 from benchmarks import bfloat16
 from benchmarks.measure import Stopwatch, in_new_process, peak_gb, quiet
 from benchmarks.trl_ppo import run_trl
-from benchmarks.workloads import QWEN_SHAPE, WORKS, build_qwen_shape, make_prompts
-from ppo_support.options import Options, flag, parse_options
-from ppo_support.run import Run
-from reward import RewardModel
+from benchmarks.workloads import QWEN_SHAPE, WORKS, build_qwen_shape, make_prompts, qwen_config
+from ppo_support.options import Options
+from ppo_support.run import setup
+from ppo_support.run.arguments import parse_arguments, resolve_options
+from ppo_support.text import optimist
+from ppo_support.text.rewards import Rewards
+from ppo_support.training.batches import Batch
+from ppo_support.training.optimizer import Optimizer
 
 PHASES = ("sampling", "scorer", "update")
 
 
 def run_ours(options: Options) -> list[dict[str, float]]:
     """The demo's own loop, with a stopwatch around its parts."""
-    clock, rows, log = Stopwatch(), [], Run.log
+    clock, estimate, choose = Stopwatch(), {}, setup.choose_micro_batch
     clock.watch(Actor, "generate", "sampling")
-    clock.watch(RewardModel, "score", "scorer")
-    clock.watch(ppo_demo.Learner, "update", "update")
+    clock.watch(Rewards, "score", "scorer")
+    for owner, name in [(Batch, "run_backward"), (Optimizer, "gradient_sum"), (Optimizer, "step")]:
+        clock.watch(owner, name, "update")
 
-    def log_phases(run: Run, metrics: dict[str, float]) -> None:
-        log(run, metrics)
-        rows.append(dict(clock))
-        clock.clear()
+    def choose_and_tell(plan: Any, *args: Any) -> int:
+        estimate["estimate_gb"] = plan.peak(tokens := choose(plan, *args)) / 1e9
+        return tokens
 
-    Run.log = log_phases  # type: ignore[method-assign,assignment]
+    class Timed(ppo_demo.PPO):
+        def learn(self, *args: Any) -> dict[str, float]:
+            metrics = super().learn(*args) | dict(clock)
+            clock.clear()
+            return metrics
+
+    setup.choose_micro_batch = choose_and_tell  # type: ignore[assignment]
     in_bfloat16 = options.precision == "bf16"
     emulation = bfloat16.emulate_if_absent(options.device) if in_bfloat16 else contextlib.nullcontext()
     with emulation, contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-        ppo_demo.train(options)
-    logged = map(json.loads, Path(options.out, "metrics.jsonl").read_text().splitlines())
-    return [row | metrics | {"peak_gb": peak_gb()} for row, metrics in zip(rows, logged, strict=True)]
+        result = ppo_demo.train(Timed, **asdict(options))
+    return [row | estimate | {"peak_gb": peak_gb()} for row in result.metrics]
 
 
 def best_micro_batch(options: Options) -> int:
@@ -72,8 +81,9 @@ def report(name: str, steps: list[dict[str, float]]) -> tuple[float, float]:
     average = {key: mean(step[key] for step in steps) for key in ("seconds", "response_tokens", *PHASES)}
     phases = {phase: average[phase] for phase in PHASES}
     phases["other passes"] = average["seconds"] - sum(phases.values())
+    estimate = f" (estimated {steps[-1]['estimate_gb']:.2f})" if "estimate_gb" in steps[-1] else ""
     print(
-        f"  {name:9} {average['seconds']:6.1f} s a step, peak {steps[-1]['peak_gb']:.2f} GB, "
+        f"  {name:9} {average['seconds']:6.1f} s a step, peak {steps[-1]['peak_gb']:.2f} GB{estimate}, "
         f"{average['response_tokens']:.0f} tokens a response; "
         + ", ".join(f"{phase} {seconds:.1f}" for phase, seconds in phases.items()),
         flush=True,
@@ -81,21 +91,30 @@ def report(name: str, steps: list[dict[str, float]]) -> tuple[float, float]:
     return average["seconds"], steps[-1]["peak_gb"]
 
 
-def compare(name: str, arguments: Any, extra: list[str], folder: Path) -> None:
-    work = asdict(WORKS[name])
+def prepare(name: str, folder: Path, changes: dict[str, Any], seed: int = 0, shape: Any = None) -> Options:
+    work = asdict(WORKS[name]) | {"reward": optimist.SENTIMENT}
     if work["model"] == QWEN_SHAPE:
-        work["model"], work["reward"] = in_new_process(build_qwen_shape, folder)
-    kind = work["prompts"]
-    work["prompts"] = work["eval_prompts"] = folder / "prompts.json"
-    work |= {"steps": 1 + arguments.steps, "eval_every": 0, "save_every": 0, "out": folder / "ours"}
-    options = parse_options([f"{flag(key)}={value}" for key, value in work.items()] + extra)
+        work["model"], work["reward"] = in_new_process(build_qwen_shape, folder, shape or qwen_config())
+    files = {
+        "prompts": folder / "prompts.json",
+        "eval_prompts": folder / "prompts.json",
+        "out": folder / "ours",
+    }
+    options = resolve_options(Options, work | files | {"eval_every": 0, "save_every": 0} | changes)[0]
+    prompts = make_prompts(work["prompts"], options.batch_size // options.samples_per_prompt, seed)
+    files["prompts"].write_text(json.dumps(prompts))
+    return options
+
+
+def side_by_side(name: str, arguments: Any, extra: list[str], folder: Path) -> None:
+    options = prepare(
+        name, folder, {"steps": 1 + arguments.steps} | parse_arguments(argv=extra), arguments.seed
+    )
     is_absent = in_new_process(bfloat16.is_absent, options.device)  # this process must not hold the GPU
     hardware = f"on hardware {'without' if is_absent else 'with'} bfloat16"
     print(f"{name} {hardware}: {WORKS[name]} {' '.join(extra)}", flush=True)
     if is_absent and options.precision == "bf16" and not arguments.alone:
         raise SystemExit("Emulated bfloat16 measures memory, not time: add --alone.")
-    prompts = make_prompts(kind, options.batch_size // options.samples_per_prompt, arguments.seed)
-    work["prompts"].write_text(json.dumps(prompts))
 
     seconds, memory = report("Plain PPO", in_new_process(run_ours, options))
     if not arguments.alone:
@@ -115,10 +134,10 @@ def main() -> None:
     parser.add_argument("--alone", action="store_true", help="without TRL")
     arguments, extra = parser.parse_known_args()
     quiet()
-    on_cpu = [name for name in WORKS if name != "qwen"]
+    on_cpu = [name for name in WORKS if "qwen" not in name]
     for name in arguments.works or (["qwen"] if torch.cuda.is_available() else on_cpu):
         with tempfile.TemporaryDirectory() as folder:
-            compare(name, arguments, extra, Path(folder))
+            side_by_side(name, arguments, extra, Path(folder))
 
 
 if __name__ == "__main__":

@@ -4,27 +4,34 @@ import contextlib
 import io
 import os
 import warnings
+from datetime import datetime
 from typing import Any
 
 import torch
 import transformers
 
 from benchmarks.measure import Stopwatch, now, peak_gb
-from ppo_support.batching import Episode, padded
 from ppo_support.errors import require
 from ppo_support.options import Options
-from ppo_support.task import Task
+from ppo_support.run.setup import load_prompts, make_task
+from ppo_support.text.episodes import Episode
+from ppo_support.training.batches import padded
+from ppo_support.training.hardware import choose_device, choose_dtype
 
 
 def run_trl(options: Options, micro_batch_sizes: list[int]) -> list[dict[str, float]]:
     """Figures for each step. Step i takes micro_batch_sizes[i] rows at a time; the least comes first."""
-    task = Task(options)  # the same prompts, tokens and scorer
-    mixed = task.dtype == torch.bfloat16
+    device = choose_device(options.device)
+    dtype = choose_dtype(options.precision, device)
+    task = make_task(
+        options, {}, *load_prompts(options, {}), device, datetime.now()
+    )  # the same text and scorer
+    mixed = dtype == torch.bfloat16
     os.environ["ACCELERATE_MIXED_PRECISION"] = "bf16" if mixed else "no"  # on a CPU, bf16=True is not enough
     os.environ["TRL_EXPERIMENTAL_SILENCE"] = "1"
     warnings.simplefilter("ignore")
     trl = require("trl.experimental.ppo.ppo_trainer", "trl==1.12.0")
-    tokenizer = task.tokenizer
+    tokenizer = task.chat.tokenizer
     rows: list[dict[str, float]] = []
     clock: Any = Stopwatch()
     # TRL finds padding by its id, so that must be a token which neither prompts nor responses hold.
@@ -38,7 +45,11 @@ def run_trl(options: Options, micro_batch_sizes: list[int]) -> list[dict[str, fl
             trainer.accelerator.gradient_accumulation_steps = config.local_mini_batch_size // micro
             clock.clear()
             clock["seconds"] = -now()
-            ids, mask = padded([task.prompt_ids(p)[0] for p in task.prompts_for(step)], "left", task.device)
+            ids, mask = padded(
+                [task.chat.prompt_ids(p, task.max_prompt_tokens)[0] for p in task.prompts_for(step)],
+                "left",
+                device,
+            )
             yield {"input_ids": ids.where(mask.bool(), pad)}
 
     def get_reward(model: Any, sequences: torch.Tensor, pad_id: int, start: int) -> Any:
@@ -48,9 +59,11 @@ def run_trl(options: Options, micro_batch_sizes: list[int]) -> list[dict[str, fl
         started, responses = now(), [[i for i in row if i != pad] for row in sequences[:, start:].tolist()]
         prompts = task.prompts_for(len(rows) + 1)
         episodes = [
-            Episode(p, [], ids, task.text(ids), True) for p, ids in zip(prompts, responses, strict=True)
+            Episode(p, [], ids, task.chat.decode(ids), True)
+            for p, ids in zip(prompts, responses, strict=True)
         ]
-        scores = torch.tensor(task.reward(episodes), device=sequences.device)
+        task.rewards.score(episodes)
+        scores = torch.tensor([episode.score for episode in episodes], device=sequences.device)
         clock.update(scorer=now() - started, response_tokens=sum(map(len, responses)) / len(responses))
         clock.update(reward=scores.mean().item(), update=-now())
         return (
@@ -69,7 +82,7 @@ def run_trl(options: Options, micro_batch_sizes: list[int]) -> list[dict[str, fl
     config = trl.PPOConfig(
         output_dir=options.out,
         seed=options.seed,
-        use_cpu=task.device.type == "cpu",
+        use_cpu=device.type == "cpu",
         bf16=mixed,
         gradient_checkpointing=False,
         optim="adamw_torch_fused",
@@ -98,7 +111,7 @@ def run_trl(options: Options, micro_batch_sizes: list[int]) -> list[dict[str, fl
     )
     torch.nn.init.zeros_(critic.score.weight)  # as ours starts
     unused = [{"input_ids": [0]}] * options.batch_size
-    reference = load_policy(options.model, dtype=task.dtype)
+    reference = load_policy(options.model, dtype=dtype)
     trainer = trl.PPOTrainer(
         config, tokenizer, policy, reference, no_model, unused, critic, callbacks=[Log()]
     )

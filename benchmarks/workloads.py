@@ -3,11 +3,12 @@
 import random
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
 
-from ppo_support import optimist
+from ppo_support.text import optimist
 
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
 QWEN_SHAPE = "random weights in the shape of Qwen2.5-0.5B"
@@ -24,6 +25,9 @@ class Work:
     minibatches: int
     samples_per_prompt: int = 1
     precision: str = "auto"
+    critic_layers: int | str = "all"  # this, a fixed rate and a given beta make it TRL's work
+    lr: float | None = 3e-6
+    kl_coef: float | None = 0.05
 
 
 WORKS = {
@@ -33,6 +37,7 @@ WORKS = {
     "grouped": Work(SMOL, "diaries", 16, 64, 2, 2, samples_per_prompt=4),
     "chat-fp32": Work(SMOL, "chat", 32, 64, 2, 2, precision="fp32"),
     "qwen": Work(QWEN_SHAPE, "chat", 64, 256, 2, 2),
+    "qwen-default": Work(QWEN_SHAPE, "chat", 32, 256, 1, 1, 4, critic_layers=4, lr=None, kl_coef=None),
 }
 
 
@@ -66,14 +71,18 @@ def make_prompts(kind: str, count: int, seed: int) -> list[str]:
     return [make(rng, (i + 0.5) / count) for i in range(count)]
 
 
-def build_qwen_shape(folder: Path) -> tuple[str, str]:
+def qwen_config(**changes: int) -> Any:
+    """Qwen2.5-0.5B's shape."""
+    sizes = {"hidden_size": 896, "intermediate_size": 4864, "num_hidden_layers": 24, "vocab_size": 151936}
+    sizes |= {"num_attention_heads": 14, "num_key_value_heads": 2}
+    return transformers.AutoConfig.for_model("qwen2", tie_word_embeddings=True, **sizes | changes)
+
+
+def build_qwen_shape(folder: Path, policy: Any) -> tuple[str, str]:
     """A policy and a small scorer, without a download. Random weights use the whole length cap."""
     torch.manual_seed(0)
     untrained = transformers.Qwen2Tokenizer()
     tokenizer = untrained.train_new_from_iterator(make_prompts("chat", 500, 0), 2000, show_progress=False)
-    sizes = {"hidden_size": 896, "intermediate_size": 4864, "num_hidden_layers": 24, "vocab_size": 151936}
-    heads = {"num_attention_heads": 14, "num_key_value_heads": 2}
-    policy = transformers.AutoConfig.for_model("qwen2", tie_word_embeddings=True, **sizes, **heads)
     scorer = transformers.AutoConfig.for_model("distilbert", dim=64, n_heads=2, n_layers=2, num_labels=1)
     models = {
         "policy": transformers.AutoModelForCausalLM.from_config(policy, dtype=torch.bfloat16),

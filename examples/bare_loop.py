@@ -15,10 +15,12 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # to run from a cl
 from actor import Actor
 from critic import Critic
 from ppo_demo import gae, kl_penalized_rewards, policy_loss, value_loss, whiten
+from ppo_support.fast import accelerate
 from reward import RewardModel
 
 PROMPTS = ["The movie was", "My day has been", "This restaurant is", "The service here"] * 8
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+RATE = 3e-5
 
 
 def train(
@@ -30,8 +32,10 @@ def train(
     actor, critic = Actor.from_pretrained(model).to(device), Critic.from_pretrained(model).to(device)
     reference = copy.deepcopy(actor).requires_grad_(False)
     reward_model = RewardModel.from_pretrained(scorer).to(device)
-    groups = [{"params": actor.parameters(), "lr": 3e-5}, {"params": critic.parameters(), "lr": 1e-4}]
-    optimizer = torch.optim.AdamW(groups, weight_decay=0.0)
+    for network in (actor, critic, reference, reward_model):
+        accelerate(network)  # only for speed: the loop is the same without it
+    groups = [{"params": actor.parameters(), "lr": RATE}, {"params": critic.parameters(), "lr": 3 * RATE}]
+    optimizer = torch.optim.AdamW(groups, weight_decay=0.0, fused=True)
     prompts = tokenizer(PROMPTS, padding=True, return_tensors="pt").to(device)
 
     history = []

@@ -3,7 +3,7 @@
     python examples/p3o.py            # takes the options of ppo_demo.py, and writes the same folder
 
 Two responses to one prompt are compared, so there is no critic. It also shows how to add an
-algorithm: subclass Options, and give `train` a class with `learn`, `learners` and `state`.
+algorithm: subclass Options, and give `main` a class with `learn`, `optimizers` and `state`.
 
 With log-probs summed over a response, and sg stopping the gradient:
 
@@ -13,28 +13,32 @@ With log-probs summed over a response, and sg stopping the gradient:
     loss = 1/2 * mean over pairs of max(-A w D, -A w clip(D, D_old - eps, D_old + eps))
 """
 
+import math
 import sys
+from collections import Counter
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # to run from a clone without installing
 
-from ppo_demo import Learner, adapted_kl_coef, average, compare, shaped_scores, train
-from ppo_support.batching import Batch, in_micro_batches, minibatches
-from ppo_support.errors import UserError, exit_with_message
-from ppo_support.models import Models
-from ppo_support.options import Options, flag, option, parse_options
+from actor import Actor
+from ppo_demo import adapted_kl_coef, found_rate, main, shaped_scores
+from ppo_support.errors import UserError
+from ppo_support.options import NoCriticOptions, option
+from ppo_support.text.episodes import average
+from ppo_support.training.batches import Batch
+from ppo_support.training.optimizer import Optimizer, scheduled
+from ppo_support.training.rollouts import measure_policy
 
 
 @dataclass
-class P3OOptions(Options):
+class P3OOptions(NoCriticOptions):
     samples_per_prompt: int = option(2, "responses to each prompt, taken in pairs", 2)
-    kl_coef: float = option(0.01, "beta, the price of a nat of KL", 0, group="rewards")
+    kl_coef: float = option(0.1, "beta, the price of a nat of KL", 0, group="rewards")
     score_clip: float = option(10.0, "clip scores to plus or minus this; 0 is off", 0)
     scale_scores: bool = option(True, "divide scores by their running standard deviation")
     lora_rank: int = option(8, "train adapters of this rank; 0 trains all weights", 0)
@@ -50,15 +54,6 @@ class P3OOptions(Options):
             raise UserError(
                 "P3O needs an even --samples-per-prompt, and a pair for each of the --minibatches"
             )
-
-    @classmethod
-    def defaults_for(cls, given: dict[str, Any]) -> dict[str, Any]:
-        if unused := given.keys() & {"critic_lr", "value_clip", "gamma", "lam"}:
-            raise UserError(f"P3O has no critic, so no {', '.join(map(flag, sorted(unused)))}")
-        defaults = super().defaults_for(given)
-        if "kl_coef" in defaults:  # the built-in task's value is for scores that are not scaled down
-            defaults["kl_coef"] = 0.1
-        return defaults
 
 
 @dataclass
@@ -76,7 +71,8 @@ def difference(values: Tensor) -> Tensor:
 
 
 def pair_advantages(log_probs: Tensor, pairs: Pairs, kl_coef: float) -> Tensor:
-    return difference(pairs.scores - kl_coef * (log_probs.detach() - pairs.ref_log_probs).sum(-1))
+    rewards = pairs.scores - kl_coef * (log_probs.detach() - pairs.ref_log_probs).sum(-1)
+    return difference(rewards).nan_to_num(0)  # a pair that lacks a score teaches nothing
 
 
 def p3o_losses(
@@ -96,48 +92,57 @@ def p3o_losses(
 
 
 class P3O:
-    needs_critic = False
+    options_class = P3OOptions
 
-    def __init__(self, models: Models, options: P3OOptions) -> None:
-        self.actor, self.reference, self.options = models.actor, models.reference, options
-        self.learners = {"actor": Learner(models.weights["actor"], options.lr, options)}
+    def __init__(self, actor: Actor, reference: Actor, options: P3OOptions, device: torch.device) -> None:
+        self.actor, self.reference, self.options = actor, reference, options
+        self.optimizers = {"actor": Optimizer(actor, device, options.adam_beta2, options.max_grad_norm)}
         self.state = {"kl_coef": options.kl_coef}
 
-    def learn(self, batch: Batch, step: int) -> dict[str, float]:
-        options = self.options
-        log_probs, ref_log_probs, metrics = compare(self.actor, self.reference, batch, options)
-        scores = shaped_scores(batch.episodes, options, self.state).to(log_probs.device)
+    def learn(self, batch: Batch, step: int, generator: torch.Generator) -> dict[str, float]:
+        options, state, optimizer = self.options, self.state, self.optimizers["actor"]
+        log_probs, ref_log_probs, metrics = measure_policy(self.actor, self.reference, batch)
+        scores = shaped_scores(batch, options, state)[0].float().to(log_probs.device)
         pairs = Pairs(**vars(batch), old_log_probs=log_probs, ref_log_probs=ref_log_probs, scores=scores)
 
-        updates = []
+        updates, scale = [], scheduled(step, options.steps, options.warmup_steps, options.schedule, state)
         for _ in range(options.epochs):
-            for minibatch in minibatches(pairs, options.minibatches, options.samples_per_prompt, unit=2):
-                objective = partial(self.loss, minibatch, self.advantage_scale(minibatch))
-                updates.append(self.learners["actor"].update(objective, minibatch, step, unit=2))
+            for minibatch in pairs.minibatches(
+                options.minibatches, options.samples_per_prompt, generator, unit=2
+            ):
+                figures = minibatch.run_backward(self.backward, self.actor)
+                signal = math.sqrt(figures.pop("squares") * len(minibatch.episodes))
+                lr = found_rate(optimizer.gradient_sum(), signal, state) if options.lr is None else options.lr
+                optimizer.step(scale * lr)
+                updates.append(figures | {"lr": scale * lr})
 
-        metrics["kl_coef"] = self.state["kl_coef"]
-        if options.kl_target:
-            self.state["kl_coef"] = adapted_kl_coef(metrics["kl_coef"], metrics["kl"], options.kl_target)
+        metrics["kl_coef"] = state["kl_coef"]
+        state["kl_coef"] = adapted_kl_coef(state["kl_coef"], metrics["kl"], options.kl_target)
         return metrics | average(updates)
 
-    def advantage_scale(self, minibatch: Pairs) -> float:
-        """A depends on the current policy, so its spread over all micro-batches takes a pass of its own."""
-        if not self.options.scale_advantage or len(minibatch.episodes) == 2:
-            return 1.0
-        log_probs = in_micro_batches(self.actor, minibatch, self.options.micro_batch_tokens)
-        return pair_advantages(log_probs, minibatch, self.state["kl_coef"]).std().item() or 1.0
-
-    def loss(self, minibatch: Pairs, scale: float, part: Pairs) -> tuple[Tensor, dict[str, Tensor]]:
-        log_probs = self.actor(*part.model_inputs())
-        advantages = pair_advantages(log_probs, part, self.state["kl_coef"]) / scale
-        losses, held_back = p3o_losses(log_probs, part, advantages, self.options)
-        tokens, responses = minibatch.count_actions(), len(minibatch.episodes)
-        by_token = self.options.clipping == "token"
-        loss = losses.sum() / (tokens if by_token or self.options.token_average else responses)
-        clip_fraction = held_back.sum() / (tokens if by_token else responses / 2)
-        return loss, {"policy_loss": loss, "clip_fraction": clip_fraction}
+    def backward(self, minibatch: Pairs) -> Counter:
+        options, figures, scale = self.options, Counter[str](), 1.0
+        if options.scale_advantage and len(minibatch.episodes) > 2:  # A needs the current policy, on all rows
+            scale = (
+                pair_advantages(minibatch.infer(self.actor), minibatch, self.state["kl_coef"]).std().item()
+                or 1.0
+            )
+        tokens, responses, by_token = (
+            minibatch.count_actions(),
+            len(minibatch.episodes),
+            options.clipping == "token",
+        )
+        count = tokens if by_token or options.token_average else responses
+        for part in minibatch.micro_batches(unit=2):
+            log_probs = self.actor(*part.inputs)
+            advantages = pair_advantages(log_probs, part, self.state["kl_coef"]) / scale
+            losses, held_back = p3o_losses(log_probs, part, advantages, options)
+            (loss := losses.sum() / count).backward()
+            clip_fraction = held_back.sum() / (tokens if by_token else responses / 2)
+            squares = 2 * (advantages / count).square().sum()  # of each response's weight in the loss
+            figures.update({"policy_loss": loss.detach(), "clip_fraction": clip_fraction, "squares": squares})
+        return figures
 
 
 if __name__ == "__main__":
-    with exit_with_message():
-        train(parse_options(options_class=P3OOptions), P3O)
+    main(P3O)

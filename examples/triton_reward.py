@@ -18,7 +18,7 @@ import torch
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
 from ppo_support.errors import require
-from reward import RewardModel
+from ppo_support.own import RewardModel
 
 TIMEOUT, ATTEMPTS, FIRST_WAIT = 60.0, 4, 1.0  # seconds; the wait doubles after each failure
 http = require("tritonclient.http", "'tritonclient[http]'")

@@ -133,5 +133,17 @@ class Options:
         return defaults
 
 
+@dataclass
+class NoCriticOptions(Options):
+    """For the algorithms in examples/."""
+
+    @classmethod
+    def defaults_for(cls, given: dict[str, Any]) -> dict[str, Any]:
+        names = ("critic_lr", "critic_layers", "value_clip", "gamma", "lam", "normalize")
+        if unused := [flag(name) for name in names if name in given and given[name] != getattr(cls(), name)]:
+            raise UserError(f"this algorithm has no critic, and so no {', '.join(unused)}")
+        return super().defaults_for(given)
+
+
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")

@@ -1,14 +1,15 @@
 """What the tools share: arguments, new folders, and batches by a token budget."""
 
 import argparse
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from ppo_support.errors import UserError
-from ppo_support.storage import replacing
-from reward import TEXT_FORMATS
+from ppo_support.own import text
+from ppo_support.run.storage import flush_to_disk, locked, remove
 
 
 class Help(argparse.RawDescriptionHelpFormatter, argparse.ArgumentDefaultsHelpFormatter):
@@ -20,8 +21,8 @@ def new_parser(description: str | None) -> argparse.ArgumentParser:
 
 
 def positive(kind: Callable) -> Callable:
-    def positive_number(text: str) -> Any:
-        if not 0 < (value := kind(text)) < float("inf"):
+    def positive_number(typed: str) -> Any:
+        if not 0 < (value := kind(typed)) < float("inf"):
             raise ValueError
         return value
 
@@ -33,7 +34,7 @@ def add_reward_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--revision", help="of a hub id")
     parser.add_argument("--reward-base", help="the base model of a bare state dict")
     parser.add_argument("--reward-label", help="the label to reward, if a classifier has no 'positive'")
-    parser.add_argument("--reward-format", choices=TEXT_FORMATS, help="concat skips the chat template")
+    parser.add_argument("--reward-format", choices=text.TEXT_FORMATS, help="concat skips the chat template")
 
 
 def add_compute_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,16 +47,25 @@ def add_compute_arguments(parser: argparse.ArgumentParser) -> None:
 def new_folder(name: str | Path) -> Iterator[Path]:
     """Yields a folder to fill, which gets its name once it is whole. Refuses a name that is in use."""
     path = Path(name).resolve()
-
-    def check_free() -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    with locked(path.with_name(f".{path.name}.lock"), path):
         if path.exists() and not (path.is_dir() and not any(path.iterdir())):
             raise UserError(f"{name} already exists: choose another --out")
-
-    check_free()
-    with replacing(path) as partial:
-        partial.mkdir(parents=True)
-        yield partial
-        check_free()
+        remove(partial)
+        partial.mkdir()
+        try:
+            yield partial
+            flush_to_disk(partial)
+        except BaseException:
+            remove(partial)
+            raise
+        try:
+            if path.exists():
+                path.rmdir()  # fails for a mount point, and for a folder that has gained a file
+            partial.rename(path)
+        except OSError as error:
+            kept = partial.rename(path.with_name(f"{path.name}-{time.strftime('%Y%m%d-%H%M%S')}"))
+            raise UserError(f"cannot put the result in {name} ({error.strerror}). It is in {kept}") from error
 
 
 def by_token_budget(units: Iterable[list], length: Callable[[Any], int], budget: int) -> Iterator[list]:

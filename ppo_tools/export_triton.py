@@ -17,11 +17,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ppo_support.errors import UserError, exit_with_message, explained, require
-from ppo_support.report import say
-from ppo_support.rewards import load_reward_model
+from ppo_support.errors import UserError, exit_with_message, explained, require, say
+from ppo_support.own import RewardModel
+from ppo_support.text.reward_models import load_reward_model
 from ppo_tools import common
-from reward import RewardModel
 
 TOLERANCE = 1e-3
 
@@ -88,6 +87,8 @@ def export(arguments: Any) -> None:
     with common.new_folder(Path(arguments.out, arguments.name)) as folder:
         names = (arguments.reward, arguments.reward_label, arguments.reward_format, arguments.reward_base)
         model = load_reward_model(*names, revision=arguments.revision)
+        if any(name.endswith("experts") for name, _ in model.named_modules()):
+            raise UserError("this model is a mixture of experts, whose routing cannot be exported to ONNX")
         graph = folder / "1" / "model.onnx" / "model.onnx"
         graph.parent.mkdir(parents=True)
         say("Exporting the graph...")

@@ -21,12 +21,12 @@ from tqdm import tqdm
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import cached_file
 
-from ppo_support.errors import UserError, exit_with_message, explained
-from ppo_support.report import say
+from ppo_support.errors import UserError, exit_with_message, explained, say
 from ppo_tools import common
 
 INDEX = "model.safetensors.index.json"
 NUMBERED = re.compile(r"(.+?)\.(\d+)\.")  # "model.layers.7.mlp.up_proj.weight" -> "model.layers", "7"
+TOWER = re.compile(r"(^|\.)(vision|visual|audio)")
 
 
 def find(model: str, name: str, revision: str | None = None) -> Any:
@@ -60,8 +60,8 @@ def locate_weights(model: str, revision: str | None) -> dict[str, str]:
 
 
 def block_prefix(keys: Any) -> str:
-    """The numbered list of modules that holds the most weights."""
-    lists = Counter(match[1] for key in keys if (match := NUMBERED.match(key)))
+    """The numbered list of modules that holds the most weights, outside any tower for images or sound."""
+    lists = Counter(match[1] for key in keys if (match := NUMBERED.match(key)) and not TOWER.search(key))
     if not lists:
         raise UserError("this model has no numbered blocks")
     return lists.most_common(1)[0][0]
@@ -122,7 +122,9 @@ def load_block(model: str, index: int, revision: str | None = None) -> nn.Module
         raise ValueError(f"{model} has no block {index}")
     stored = {key: tensor for name in files for key, tensor in load_file(find(model, name, revision)).items()}
     empty = empty_model(AutoConfig.from_pretrained(model, revision=revision, trust_remote_code=False))
-    block = empty.base_model.get_submodule(prefix.removeprefix(empty.base_model_prefix + "."))
+    block = next(each for each in empty.get_decoder().children() if isinstance(each, nn.ModuleList))[index]
+    if missing := [key for key in block.state_dict() if f"{prefix}.{key}" not in stored]:
+        raise ValueError(f"{model} stores {missing[0]} in another layout, so only the whole model loads")
     block.load_state_dict({key: stored[f"{prefix}.{key}"] for key in block.state_dict()}, assign=True)
     return block.eval()
 

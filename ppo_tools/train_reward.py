@@ -7,7 +7,6 @@ as two whole conversations. The result is an ordinary sequence-classification ch
 """
 
 import json
-import math
 import random
 import re
 from collections.abc import Iterator
@@ -18,19 +17,23 @@ from torch import Tensor
 from tqdm import tqdm
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from ppo_support.errors import UserError, exit_with_message, explained
-from ppo_support.precision import MasterWeights, choose_device, choose_dtype, keep_freed_memory, place
-from ppo_support.prompts import checked_prompt, checked_text, get_column, hold_out
-from ppo_support.readers import find_column, read_rows
-from ppo_support.report import say
-from ppo_support.rewards import prepare_reward_model
+from ppo_support.errors import Stopped, UserError, exit_with_message, explained, say
+from ppo_support.fast import accelerate
+from ppo_support.own import Encoding, Messages, RewardModel, text
+from ppo_support.run.signals import Signals
+from ppo_support.run.storage import check_disk
+from ppo_support.text.chat import check_turns
+from ppo_support.text.prompts import checked_prompt, checked_text, get_column, hold_out, wording
+from ppo_support.text.readers import find_column, read_rows
+from ppo_support.text.reward_models import check_embedded
+from ppo_support.training.hardware import choose_device, choose_dtype, place
+from ppo_support.training.optimizer import Optimizer
 from ppo_tools import common
-from reward import Encoding, Messages, RewardModel, as_messages
 
 MAX_HELD_OUT_PROMPTS = 1000
 HEAD_RATE_FACTOR = 20  # a new head has much further to go than pretrained weights
 Side = tuple[Messages, str]  # a prompt and a response
-Pair = tuple[Side, Side]  # chosen, rejected
+Pair = tuple[Side, Side, str]  # chosen, rejected, and their file and line
 
 
 def read_side(row: Any, field: str, where: str) -> Side:
@@ -43,30 +46,56 @@ def read_side(row: Any, field: str, where: str) -> Side:
         if parts[0] or len(parts) < 5:
             raise UserError(f"{where}: without a 'prompt', {field!r} must be a whole conversation")
         roles = ["user" if speaker == "Human" else "assistant" for speaker in parts[1::2]]
-        value = [{"role": role, "content": text} for role, text in zip(roles, parts[2::2], strict=True)]
+        value = [{"role": role, "content": said} for role, said in zip(roles, parts[2::2], strict=True)]
     if value[-1]["role"] != "assistant":
         raise UserError(f"{where}: {field!r} must end with the assistant's turn")
     if value[0]["role"] == "assistant":  # it continues the prompt
-        value = as_messages(checked_prompt(get_column(row, "prompt", where)[1], where, "prompt")) + value
+        value = text.as_messages(checked_prompt(get_column(row, "prompt", where)[1], where, "prompt")) + value
     return value[:-1], value[-1]["content"]
 
 
 def read_pairs(source: str) -> list[Pair]:
     rows = read_rows(source, "chosen")
-    pairs = [(read_side(row, "chosen", where), read_side(row, "rejected", where)) for where, row in rows]
-    if ties := sum(chosen == rejected for chosen, rejected in pairs):
-        say(f"{ties} pairs in {source} have two equal sides, and are left out.")
-    if ties == len(pairs):
-        raise UserError(f"{source} holds no pairs to learn from")
-    return [(chosen, rejected) for chosen, rejected in pairs if chosen != rejected]
+    return [
+        (read_side(row, "chosen", where), read_side(row, "rejected", where), where) for where, row in rows
+    ]
 
 
-def split_by_prompt(pairs: list[Pair]) -> tuple[list[Pair], list[Pair]]:
-    keys = [str(chosen[0]) for chosen, _ in pairs]
-    if not (aside := hold_out(keys, MAX_HELD_OUT_PROMPTS)):
-        raise UserError("all pairs have one prompt, so none can be held out: give --eval-pairs")
-    keyed = list(zip(keys, pairs, strict=True))
-    return [pair for key, pair in keyed if key not in aside], [pair for key, pair in keyed if key in aside]
+def split_by_prompt(pairs: list[Pair], given: list[Pair] | None) -> tuple[list[Pair], list[Pair], bool]:
+    """Pairs for training and for evaluation, and whether the latter are held out."""
+    keys = [wording(pair[0][0]) for pair in pairs]
+    aside = hold_out(keys, MAX_HELD_OUT_PROMPTS) if given is None else {wording(pair[0][0]) for pair in given}
+    if not aside:
+        raise UserError("no pair can be held out: give pairs with several prompts, or --eval-pairs")
+    training = [pair for key, pair in zip(keys, pairs, strict=True) if key not in aside]
+    if given and 0 < len(training) < len(pairs):
+        say(
+            f"{len(pairs) - len(training)} pairs have a prompt of --eval-pairs, and are left out of training."
+        )
+    return (
+        training or pairs,
+        given or [p for key, p in zip(keys, pairs, strict=True) if key in aside],
+        bool(training),
+    )
+
+
+def encode_pairs(model: RewardModel, pairs: list[Pair], kind: str) -> list[list[Encoding]]:
+    encoded, model.rows_cut = [], 0
+    for *sides, where in pairs:
+        for prompt, _ in sides if model.text_format == "chat" else []:
+            check_turns(model.tokenizer, [*prompt, {"role": "assistant"}], where)
+        with explained(f"{where}: the model cannot read this pair"):
+            encoded.append([model.encode(*side) for side in sides])
+    kept = [[chosen, rejected] for chosen, rejected in encoded if chosen != rejected]
+    if model.rows_cut:
+        say(f"{model.rows_cut} sides of {kind} pairs are cut to fit the model.")
+    if not kept:
+        raise UserError(f"there are no {kind} pairs whose sides differ in what the model reads")
+    if len(kept) < len(pairs):
+        say(f"{len(pairs) - len(kept)} {kind} pairs have sides that read the same, and are left out.")
+    top = max(max(side["input_ids"]) for pair in kept for side in pair)
+    check_embedded([top], model.tokenizer, model.backbone.get_input_embeddings().num_embeddings)
+    return kept
 
 
 def load_classifier(name: str) -> tuple[Any, Any]:
@@ -90,7 +119,7 @@ def load_classifier(name: str) -> tuple[Any, Any]:
         tokenizer.add_special_tokens({"pad_token": "<|reward_pad|>"})
     if len(tokenizer) > len(classifier.get_input_embeddings().weight):
         classifier.resize_token_embeddings(len(tokenizer), mean_resizing=False)
-    classifier.config.pad_token_id = tokenizer.pad_token_id
+    classifier.config.pad_token_id = classifier.config.get_text_config().pad_token_id = tokenizer.pad_token_id
     return classifier, tokenizer
 
 
@@ -110,64 +139,65 @@ def bradley_terry_loss(scores: Tensor) -> Tensor:
     return -torch.nn.functional.logsigmoid(scores[:, 0] - scores[:, 1])
 
 
-def fit(model: RewardModel, weights: MasterWeights, pairs: list[list[Encoding]], arguments: Any) -> None:
+def fit(model: RewardModel, optimizer: Optimizer, pairs: list[list[Encoding]], arguments: Any) -> None:
     rng, size = random.Random(arguments.seed), arguments.batch_size
     epochs = [rng.sample(pairs, len(pairs)) for _ in range(arguments.epochs)]
     batches = [epoch[start : start + size] for epoch in epochs for start in range(0, len(pairs), size)]
     body = set(model.backbone.base_model.parameters())
-    groups: list[dict] = [{"params": [], "lr": arguments.lr * factor} for factor in (1, HEAD_RATE_FACTOR)]
-    for master, parameter in zip(weights.float32, weights.working, strict=True):
-        groups[0 if parameter in body else 1]["params"].append(master)
-    optimizer = torch.optim.AdamW(groups, weight_decay=0.0, fused=True)
-    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, len(batches))
-    for step, batch in enumerate(bar := tqdm(batches, unit="step")):
-        total = 0.0
-        for scores in scored(model, batch, arguments.batch_tokens):
-            loss = bradley_terry_loss(scores).sum() / len(batch)
-            loss.backward()
-            total += loss.item()
-        weights.collect_gradients()
-        if not math.isfinite(total + torch.nn.utils.clip_grad_norm_(weights.float32, 1.0).item()):
-            raise UserError(f"step {step + 1}: the loss or gradient is not finite. Try a lower --lr.")
-        optimizer.step()
-        schedule.step()
-        optimizer.zero_grad()
-        weights.copy_to_model()
-        bar.set_postfix_str(f"loss {total:.3f}", refresh=False)
+    groups: list[dict] = [{"params": [], "factor": factor} for factor in (1, HEAD_RATE_FACTOR)]
+    for name, weight in optimizer.working.items():
+        groups[0 if weight in body else 1]["params"].append(optimizer.float32[name])
+    optimizer.adam = torch.optim.AdamW(groups, weight_decay=0.0, fused=True)
+    with Signals() as signals:
+        for step, batch in enumerate(bar := tqdm(batches, unit="step")):
+            total = 0.0
+            for scores in scored(model, batch, arguments.batch_tokens):
+                loss = bradley_terry_loss(scores).sum() / len(batch)
+                loss.backward()
+                total += loss.item()
+                if signals.received:
+                    raise Stopped(signals.received)
+            optimizer.step(arguments.lr * (1 - step / len(batches)))
+            bar.set_postfix_str(f"loss {total:.3f}", refresh=False)
 
 
 def train_reward(arguments: Any) -> dict[str, float]:
     with common.new_folder(arguments.out) as folder:
         device = choose_device(arguments.device)
-        pairs = read_pairs(arguments.pairs)
-        splits = (pairs, read_pairs(arguments.eval_pairs)) if arguments.eval_pairs else split_by_prompt(pairs)
+        given = read_pairs(arguments.eval_pairs) if arguments.eval_pairs else None
+        training_pairs, evaluation_pairs, is_held_out = split_by_prompt(read_pairs(arguments.pairs), given)
         torch.manual_seed(arguments.seed)
         classifier, tokenizer = load_classifier(arguments.model)
+        check_disk(folder, 4 * classifier.num_parameters(), "Choose another --out.")
         model = RewardModel.from_classifier(classifier, tokenizer)
-        with explained("the model cannot read a pair"):
-            training, held_out = (
-                [[model.encode(*side) for side in pair] for pair in part] for part in splits
-            )
-
-        prepare_reward_model(model, device, torch.float32)
-        weights = MasterWeights(model)
+        training = encode_pairs(model, training_pairs, "training")
+        evaluation = encode_pairs(model, evaluation_pairs, "evaluation")
+        optimizer = Optimizer(model, device)
         place(classifier.base_model, device, choose_dtype(arguments.precision, device))
-        keep_freed_memory()
-        fit(model, weights, training, arguments)
+        accelerate(model.to(device))
 
-        with torch.no_grad():
-            scores = torch.cat(list(scored(model, held_out, arguments.batch_tokens)))
-        results = {
-            "accuracy": (scores[:, 0] > scores[:, 1]).float().mean().item(),
-            "loss": bradley_terry_loss(scores).mean().item(),
-            "held_out_pairs": len(held_out),
-            "training_pairs": len(training),
-        }
-        with weights.in_model():
+        results: dict[str, float] = {"training_pairs": len(training)}
+        stop: BaseException | None = None
+        try:
+            fit(model, optimizer, training, arguments)
+            with torch.no_grad(), Signals(lambda: True):
+                scores = torch.cat(list(scored(model, evaluation, arguments.batch_tokens)))
+            results["accuracy"] = (scores[:, 0] > scores[:, 1]).float().mean().item()
+            results["loss"] = bradley_terry_loss(scores).mean().item()
+            results["held_out_pairs"] = len(evaluation) * is_held_out
+        except BaseException as error:
+            if not optimizer.steps_begun:
+                raise
+            stop, results["stopped_after_step"] = error, optimizer.steps_begun
+        with Signals(), optimizer.float32_in_model(), explained(f"cannot write {arguments.out}"):
             classifier.save_pretrained(folder)
-        tokenizer.save_pretrained(folder)
-        (folder / "results.json").write_text(json.dumps(results | {"options": vars(arguments)}, indent=2))
-    say(f"Held-out accuracy: {results['accuracy']:.1%} of {len(held_out)} pairs. Saved in {arguments.out}")
+            tokenizer.save_pretrained(folder)
+            (folder / "results.json").write_text(json.dumps(results | {"options": vars(arguments)}, indent=2))
+    if stop:
+        say(f"Stopped after step {optimizer.steps_begun}. What was trained is in {arguments.out}")
+        raise stop
+    kind = "Held-out accuracy" if is_held_out else "Accuracy on prompts that it was trained on"
+    say(f"{kind}: {results['accuracy']:.1%} of {len(evaluation)} pairs. Saved in {arguments.out}")
     return results
 
 

@@ -5,10 +5,10 @@ import torch
 
 import tiny
 from actor import Actor, sample
-from ppo_support.batching import Batch, Episode, padded
-from tiny import EOS, FAMILIES, PAD, close, plain_log_probs
+from ppo_support.fast import accelerate
+from ppo_support.training.batches import padded
+from tiny import CPU, EOS, FAMILIES, PAD, Episode, close, plain_log_probs
 
-CPU = torch.device("cpu")
 PROMPTS = [[5, 6, 7, 8, 9], [5, 6], [10, EOS, 11]]
 
 
@@ -40,7 +40,7 @@ def scripted(tokens):
     """An actor that says these tokens in turn."""
     actor, script = Actor(tiny.language_model(eos_token_id=[EOS, 9])), iter(tokens)
     one_hot = torch.eye(len(tiny.TOKENS)).log()
-    actor.decoder.feed = lambda *_, **__: one_hot[next(script)].expand(len(actor.decoder.mask), -1)
+    actor.new_decoder = lambda *_: lambda sequences, mask: one_hot[next(script)].expand(len(sequences), -1)
     return actor
 
 
@@ -50,7 +50,7 @@ def test_matches_the_models_own_forward(family):
     stops = list(range(10, 25))
     actor = Actor(model, temperature=0.7, eos_token_ids=stops)
     actual, expected = (
-        actor(*batch.model_inputs(), return_entropy=True),
+        actor(*batch.inputs, return_entropy=True),
         plain_log_probs(model, batch.episodes, 0.7),
     )
     close(list(actual), expected)
@@ -74,18 +74,21 @@ def test_what_a_model_does_after_its_head(family, changes, linear):
         for parameter in model.lm_head.parameters():
             parameter.normal_(0, 4)
     assert actor.linear_head == linear
-    close(actor(*batch.model_inputs()), plain_log_probs(model, batch.episodes)[0], 1e-3)
+    close(actor(*batch.inputs), plain_log_probs(model, batch.episodes)[0], 1e-3)
     assert responses(generate(actor)) == plain_responses(model, PROMPTS, 6, [EOS])
 
 
 @pytest.mark.parametrize("where", ["before", "after"])
-def test_a_family_nobody_listed(where):
+@pytest.mark.parametrize("speed_up", [lambda actor: actor, accelerate])
+def test_a_hook_that_is_added_to_the_head_later_is_called(where, speed_up):
     model, batch = tiny.language_model(), tiny.batch()
+    actor = speed_up(Actor(model))
     if where == "before":
         model.lm_head.register_forward_pre_hook(lambda _, inputs: inputs[0] / 3)
     else:
         model.lm_head.register_forward_hook(lambda _, __, logits: logits.clamp(max=1.5))
-    close(Actor(model)(*batch.model_inputs()), plain_log_probs(model, batch.episodes)[0])
+    close(actor(*batch.inputs), plain_log_probs(model, batch.episodes)[0])
+    assert responses(generate(actor)) == plain_responses(model, PROMPTS, 6, [EOS])
 
 
 def test_the_checkpoints_sampling_settings_stay_out():
@@ -115,7 +118,7 @@ def test_impossible_tokens_are_never_sampled():
 
 def test_dropout_stays_off():
     model = tiny.language_model("gpt2", resid_pdrop=0.5, attn_pdrop=0.5, embd_pdrop=0.5).train()
-    actor, inputs = Actor(model), tiny.batch().model_inputs()
+    actor, inputs = Actor(model), tiny.batch().inputs
     assert torch.equal(actor(*inputs), copy.deepcopy(actor).train()(*inputs))
 
 
@@ -154,17 +157,7 @@ def test_sliding_windows(family):
     rows = [
         Episode(None, prompt, response, "", True) for prompt, response in zip(PROMPTS, sampled, strict=True)
     ]
-    close(actor(*Batch.of(rows, CPU).model_inputs()), plain_log_probs(model, rows)[0])
-
-
-def test_finished_rows_leave_the_decoder_and_checking_less_often_changes_nothing():
-    actor, rows = Actor(tiny.language_model(), eos_token_ids=range(20)), []
-    actor.model.model.register_forward_hook(lambda _, __, out: rows.append(len(out.last_hidden_state)))
-    eager = generate(actor, PROMPTS * 4, 20)
-    assert rows == eager.action_mask.sum(0).tolist()
-    start = actor.decoder.start
-    actor.decoder.start = lambda *args: (start(*args), setattr(actor.decoder, "check_every", 8))[0]
-    close(tuple(generate(actor, PROMPTS * 4, 20)), tuple(eager), 0)
+    close(actor(*tiny.batch_of(rows).inputs), plain_log_probs(model, rows)[0])
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
@@ -175,7 +168,7 @@ def test_prompt_positions_get_no_logits(family):
         [],
     )
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.shape) or t, lambda t: t):
-        actor(*batch.model_inputs())
+        actor(*batch.inputs)
     rows_of_logits = [shape.numel() // 5000 for shape in saved if shape[-1:] == (5000,) and shape[0] != 32]
     assert max(rows_of_logits, default=0) <= (0 if family == "llama" else 6)
 

@@ -1,37 +1,32 @@
+import functools
 import math
 import statistics
 from dataclasses import replace
 
 import pytest
 import torch
+import transformers
 
 import ppo_demo
 import tiny
-from ppo_demo import PPO, gae, kl_penalized_rewards, policy_loss, value_loss, whiten
-from ppo_support.batching import Batch, minibatches, split_by_budget
+from ppo_demo import found_rate, gae, kl_penalized_rewards, leave_one_out, policy_loss, value_loss, whiten
 from ppo_support.errors import UserError
-from ppo_support.models import load_models
 from ppo_support.options import Options
-from ppo_support.task import Task
-from tiny import close
+from ppo_support.training.batches import Batch, split_by_budget
+from ppo_support.training.optimizer import scheduled
+from tiny import build, close
 
-
-def build(settings, **changes):
-    options = tiny.options(**settings | changes)
-    return PPO(load_models(options, Task(options)), options)
+TWICE = {"epochs": 2, "minibatches": 2, "samples_per_prompt": 2}
 
 
 def gradients_of_one_step(ppo, batch):
     """The metrics, and every gradient as the optimizers receive it."""
     seen = []
-    for learner in ppo.learners.values():
-        learner.optimizer.register_step_pre_hook(
-            lambda optimizer, *_: seen.extend(
-                p.grad.flatten().clone() for p in optimizer.param_groups[0]["params"]
-            )
+    for optimizer in ppo.optimizers.values():
+        optimizer.adam.register_step_pre_hook(
+            lambda adam, *_: seen.extend(p.grad.flatten().clone() for p in adam.param_groups[0]["params"])
         )
-    torch.manual_seed(0)
-    return ppo.learn(batch, 1), torch.cat(seen)
+    return tiny.learn(ppo, batch), torch.cat(seen)
 
 
 def random_case(seed):
@@ -107,8 +102,11 @@ def test_scores_are_clipped_then_scaled_then_penalized():
         expected = [
             s / statistics.pstdev(seen) - 2 * (not e.finished) for s, e in zip(clipped, episodes, strict=True)
         ]
-        close(ppo_demo.shaped_scores(episodes, options, state), torch.tensor(expected))
-    assert ppo_demo.shaped_scores(episodes[:1], Options(scale_scores=True), {}).isfinite().all()
+        close(ppo_demo.shaped_scores(tiny.batch_of(episodes), options, state)[0], torch.tensor(expected))
+    assert (
+        ppo_demo.shaped_scores(tiny.batch_of(episodes[:1]), Options(scale_scores=True), {})[0]
+        == episodes[0].score
+    )
 
 
 def test_adaptive_kl_and_schedules():
@@ -117,8 +115,9 @@ def test_adaptive_kl_and_schedules():
     )
     expected = {"constant": [1, 1, 1], "linear": [1, 2 / 3, 1 / 3], "cosine": [1, 0.75, 0.25]}
     for schedule, falling in expected.items():
-        options = Options(steps=5, warmup_steps=2, schedule=schedule)
-        assert [ppo_demo.lr_scale(step, options) for step in range(1, 6)] == pytest.approx([0.5, 1, *falling])
+        assert [scheduled(step, 5, 2, schedule, {}) for step in range(1, 6)] == pytest.approx(
+            [0.5, 1, *falling]
+        )
 
 
 def test_each_model_has_its_own_rate_and_clipped_gradient(settings):
@@ -136,15 +135,15 @@ def test_micro_batches_and_extra_padding_change_nothing(settings):
     batch, pad = tiny.batch([(3, 2), (6, 9), (2, 4), (9, 9)]), torch.nn.functional.pad
     wider = Batch(
         batch.episodes,
+        batch.hardware,
         pad(batch.sequences, (3, 2)),
         pad(batch.attention_mask, (3, 2)),
         pad(batch.action_mask, (0, 2)),
     )
-    metrics, gradients = gradients_of_one_step(build(settings), batch)
+    metrics, gradients = gradients_of_one_step(build(settings, **TWICE), batch)
     for budget, same in [(1, batch), (25, batch), (4096, wider)]:
-        other_metrics, other_gradients = gradients_of_one_step(
-            build(settings, micro_batch_tokens=budget), same
-        )
+        batch.hardware.micro_batch_tokens = budget
+        other_metrics, other_gradients = gradients_of_one_step(build(settings, **TWICE), same)
         assert other_metrics == pytest.approx(metrics, abs=1e-4)
         close(other_gradients, gradients)
 
@@ -157,7 +156,8 @@ def test_batches_hold_every_row_once_and_keep_the_budget(seed):
     assert sorted(sum(parts, [])) == list(range(12))
     assert all(batch.select(rows).sequences.numel() <= 120 or len(rows) == 2 for rows in parts)
     orders = [
-        [batch.episodes.index(e) for e in part.episodes] for part in minibatches(batch, 4, group=4, unit=2)
+        [batch.episodes.index(e) for e in part.episodes]
+        for part in batch.minibatches(4, 4, torch.Generator(), unit=2)
     ]
     assert sorted(sum(orders, [])) == list(range(12)) and [len(order) for order in orders] == [4, 4, 2, 2]
     assert all(
@@ -165,19 +165,23 @@ def test_batches_hold_every_row_once_and_keep_the_budget(seed):
     )
 
 
-@pytest.mark.parametrize("rows", [1, 4])
-def test_immediate_eos_and_equal_rewards(settings, rows):
-    episodes = [replace(e, response_ids=[tiny.EOS], score=1.0) for e in tiny.episodes()[:rows]]
-    metrics, gradients = gradients_of_one_step(build(settings, minibatches=1), Batch.of(episodes, "cpu"))
-    assert metrics["response_tokens"] == 1 and gradients.isfinite().all()
-    assert all(map(math.isfinite, metrics.values()))
+@pytest.mark.parametrize(
+    "changes", [{}, {"lr": None, "critic_lr": None}, {"kl_coef": 1.0, "precision": "bf16"}]
+)
+@pytest.mark.parametrize("score", [0.1, 37.0, None])
+def test_with_no_signal_the_model_stays_where_it_is(settings, changes, score):
+    ppo, episodes = build(settings, **changes), [replace(e, score=score) for e in tiny.episodes()]
+    episodes[0].response_ids = [tiny.EOS]
+    for step in (1, 2):
+        assert all(map(math.isfinite, tiny.learn(ppo, tiny.batch_of(episodes), step).values()))
+    close(ppo.actor.state_dict(), ppo.reference.state_dict(), 0)
 
 
 def test_first_ratio_is_one_and_first_kl_zero_despite_dropout(settings, tmp_path):
     model = tiny.save(tmp_path / "gpt2", tiny.language_model("gpt2", resid_pdrop=0.5, attn_pdrop=0.5))
     ppo = build(settings, model=model, epochs=1, minibatches=1, clip=1e-5, temperature=0.7)
     ppo.actor.train()
-    metrics = ppo.learn(tiny.batch(), 1)
+    metrics = tiny.learn(ppo, tiny.batch())
     assert metrics["kl"] == 0 and metrics["clip_fraction"] == 0
 
 
@@ -185,11 +189,11 @@ def test_first_ratio_is_one_and_first_kl_zero_despite_dropout(settings, tmp_path
 def test_what_is_not_finite_never_reaches_the_weights(settings, fault):
     ppo, batch = build(settings), tiny.batch()
     if fault == "loss":
-        batch.episodes[0].score = math.inf
+        ppo.critic.value_head.bias.data += math.inf
     else:
         ppo.actor.model.lm_head.weight.register_hook(lambda gradient: gradient * math.nan)
     with pytest.raises(UserError, match="not finite"):
-        ppo.learn(batch, 1)
+        tiny.learn(ppo, batch)
     close(ppo.actor.state_dict(), ppo.reference.state_dict(), 0)
 
 
@@ -203,9 +207,9 @@ def test_small_updates_survive_bfloat16(settings, tmp_path):
         ppo = build(
             settings, model=model, precision=precision, lr=1e-6, critic_lr=0, epochs=100, minibatches=1
         )
-        masters = ppo.learners["actor"].weights.float32
+        masters = list(ppo.optimizers["actor"].float32.values())
         before = torch.nn.utils.parameters_to_vector(masters)
-        ppo.learn(batch, 1)
+        tiny.learn(ppo, batch)
         close(ppo.actor.model.lm_head.weight, masters[-1].to(ppo.actor.model.dtype), 0)
         return (torch.nn.utils.parameters_to_vector(masters) - before).abs().mean().item()
 
@@ -217,3 +221,96 @@ def test_micro_batch_gradients_add_up_in_float32(settings):
     for scale in (1.0, 2**-12):
         (weight.sum() * scale).backward()
     assert weight.dtype == torch.bfloat16 and (weight.grad.float() == 1 + 2**-12).all()
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_leave_one_out_by_its_definition(seed):
+    torch.manual_seed(seed)
+    scores = torch.randn(12, dtype=torch.float64).where(torch.rand(12) < 0.7, torch.nan)
+    expected = []
+    for i, score in enumerate(scores.tolist()):
+        others = [
+            s for j, s in enumerate(scores.tolist()) if j // 3 == i // 3 and j != i and not math.isnan(s)
+        ]
+        expected.append(score - statistics.mean(others) if others and not math.isnan(score) else 0)
+    close(leave_one_out(scores, 3), torch.tensor(expected), 1e-6)
+
+
+def test_the_found_rate_by_hand():
+    state = {}
+    assert found_rate(0, 0, state) == 0
+    rates = [found_rate(50, 0.5, state, nats=2, flat=2) for _ in range(8)]
+    assert rates == pytest.approx([0.02] + [0.02 * math.sqrt(2 / n) for n in range(2, 9)])
+    assert found_rate(1e-9, 0.5, state, nats=2, flat=2) <= rates[-1]  # a collapsed policy cannot raise it
+
+
+@pytest.mark.parametrize("changes", [{}, {"lora_rank": 2}, {"lora_rank": 8, "lora_alpha": 1}])
+def test_the_found_rate_moves_any_model_as_far_as_it_says(settings, changes, monkeypatch):
+    monkeypatch.setattr(ppo_demo, "found_rate", functools.partial(found_rate, nats=0.05))
+    ppo, batch = build(settings, lr=None, **changes), tiny.batch([(3, 5)] * 8)
+    for row, episode in enumerate(batch.episodes):
+        episode.score = row % 2
+    tiny.learn(ppo, batch)
+    moved = (batch.infer(ppo.actor) - batch.infer(ppo.reference)).sum(-1)
+    assert (moved[1::2] - moved[::2]).mean().item() / 2 == pytest.approx(0.05, rel=0.05)
+
+
+@pytest.mark.parametrize("samples", [1, 4])
+@pytest.mark.parametrize(("a", "b", "beta"), [(1, 37, None), (1e-4, -12, None), (300, 0, 0.2)])
+def test_the_rewards_offset_and_unit_do_not_matter(settings, tmp_path, a, b, beta, samples):
+    def learned(a, b):
+        def reward(completions):
+            return [a * sum(map(str.isupper, text)) + b for text in completions]
+
+        changes = {"steps": 4, "lr": None, "critic_lr": None, "samples_per_prompt": samples, "reward": reward}
+        out = tiny.run(**settings | changes | {"kl_coef": beta and a * beta, "out": tmp_path / f"{a},{b}"})
+        return tiny.weights(out / "model")
+
+    plain = learned(1, 0)
+    close(learned(a, b), plain, 1e-5)
+    assert (plain["lm_head.weight"] - tiny.language_model().lm_head.weight).abs().max() > 1e-3
+
+
+def test_a_response_without_a_score_teaches_nothing(settings):
+    def update(response):
+        episodes = tiny.episodes()
+        episodes[1] = replace(episodes[1], score=None, response_ids=response)
+        return gradients_of_one_step(build(settings, kl_coef=0.1), tiny.batch_of(episodes))
+
+    (metrics, gradients), (_, others) = update([5, 6]), update([9, 9, 30, 31])
+    close(gradients, others)
+    assert metrics["unscored_fraction"] == 0.25 and gradients.any()
+
+
+@pytest.mark.parametrize(("kl_coef", "rows"), [(None, 2), (0.1, 4)])
+def test_groups_with_equal_scores_need_no_backward_unless_beta_is_given(settings, kl_coef, rows):
+    ppo, batch, seen = build(settings, samples_per_prompt=2, kl_coef=kl_coef), tiny.batch(), []
+    tiny.learn(ppo, batch)
+    batch.episodes[0].score = batch.episodes[1].score
+    ppo.actor.register_forward_hook(
+        lambda _, inputs, out: seen.append(len(inputs[0]) * torch.is_grad_enabled())
+    )
+    tiny.learn(ppo, batch, 2)
+    assert sum(seen) == rows
+
+
+def test_token_scores_enter_at_their_own_positions(settings):
+    ppo, batch = build(settings, samples_per_prompt=2, lam=0), tiny.batch([(2, 3), (2, 2)])
+    for episode, tokens, end in zip(batch.episodes, ([3, 0, 1], [0, 2]), (2, 0), strict=True):
+        episode.token_scores, episode.score = tokens, sum(tokens) + end
+    tiny.learn(ppo, batch)
+    # Each less the other response's at that position, in units of 6 - 2. What is left is paid at the end.
+    assert [e.credit["advantage"] for e in batch.episodes] == [[3 / 4, -2 / 4, 3 / 4], [-3 / 4, -1 / 4]]
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_a_short_critic_is_the_models_first_layers(settings, tmp_path, family):
+    model, ids = tiny.language_model(family, num_hidden_layers=3), torch.tensor([[5, 6, 7]])
+    ppo = build(settings, model=tiny.save(tmp_path / "deep", model), critic_layers=2)
+    two = transformers.AutoModel.from_pretrained(
+        tmp_path / "deep", config=tiny.config(family, num_hidden_layers=2)
+    )
+    close(ppo.critic.backbone(ids, use_cache=False)[0], two(ids)[0])
+    close(ppo.reference.model(ids).logits, model(ids).logits)
+    embeddings = ppo.critic.backbone.get_input_embeddings().weight
+    assert embeddings is ppo.reference.model.get_input_embeddings().weight and not embeddings.requires_grad

@@ -21,11 +21,11 @@ def test_each_value_is_of_the_state_before_its_action(family):
         for t in range(len(episode.response_ids)):
             state = torch.tensor([episode.prompt_ids + episode.response_ids[:t]])
             expected[row, t] = critic.value_head(critic.backbone(state).last_hidden_state[0, -1])
-    close(critic(*batch.model_inputs()), expected)
+    close(critic(*batch.inputs), expected)
 
 
 def test_changing_an_action_leaves_its_own_value():
-    critic, (sequences, mask, actions) = trained_critic(), tiny.batch([(3, 6)]).model_inputs()
+    critic, (sequences, mask, actions) = trained_critic(), tiny.batch([(3, 6)]).inputs
     changed = sequences.clone()
     changed[0, -3] += 1
     differs = critic(sequences, mask, actions) != critic(changed, mask, actions)
@@ -34,13 +34,13 @@ def test_changing_an_action_leaves_its_own_value():
 
 def test_a_fresh_critic_is_zero_float32_and_has_no_lm_head(tmp_path):
     critic = Critic.from_pretrained(tiny.save(tmp_path, tiny.language_model().bfloat16()))
-    assert not critic(*tiny.batch().model_inputs()).any()
+    assert not critic(*tiny.batch().inputs).any()
     assert {p.dtype for p in critic.parameters()} == {torch.float32}
     assert not any("lm_head" in name for name in critic.state_dict())
 
 
 def test_the_head_computes_in_float32_and_without_dropout():
-    critic, inputs = trained_critic("gpt2", resid_pdrop=0.5).train(), tiny.batch().model_inputs()
+    critic, inputs = trained_critic("gpt2", resid_pdrop=0.5).train(), tiny.batch().inputs
     with torch.autocast("cpu", torch.bfloat16):
         values = critic(*inputs)
         assert torch.equal(values, critic(*inputs))

@@ -1,3 +1,4 @@
+import json
 import math
 import shutil
 
@@ -5,11 +6,10 @@ import pytest
 import torch
 
 import tiny
-from examples import bare_loop, gsm8k_reward
+from examples import bare_loop, gsm8k_reward, token_reward
+from examples.grpo import GRPO, grpo_advantages
 from examples.p3o import P3O, P3OOptions, Pairs
 from ppo_support.errors import UserError
-from ppo_support.models import load_models
-from ppo_support.task import Task
 from test_algorithm import gradients_of_one_step
 
 
@@ -37,14 +37,19 @@ def test_gsm8k_reward_in_a_run(settings, tmp_path):
     assert 0 < max(row["reward"] for row in tiny.log(tiny.run(**settings | changes | {"batch_size": 64}))) < 1
 
 
-def test_the_bare_loop_learns(files):
-    history = bare_loop.train(str(files / "model"), str(files / "scorer"), 2)
-    assert len(history) == 2 and all(map(math.isfinite, history))
+def test_the_bare_loop_learns(files, monkeypatch):
+    monkeypatch.setattr(bare_loop, "RATE", 3e-3)
+    monkeypatch.setattr(
+        bare_loop.RewardModel,
+        "score",
+        lambda _, __, texts: torch.tensor([sum(map(str.isupper, t)) + 0.0 for t in texts]),
+    )
+    history = bare_loop.train(str(files / "model"), str(files / "scorer"), 8)
+    assert history[-1] > history[0] + 2
 
 
 def p3o(settings, **changes):
-    options = tiny.options(P3OOptions, **settings | {"critic_lr": None} | changes)
-    return P3O(load_models(options, Task(options), with_critic=False), options)
+    return tiny.build(settings, P3O, critic_lr=None, **changes)
 
 
 def loss_by_definition(log_probs, pairs, options):
@@ -77,26 +82,96 @@ def loss_by_definition(log_probs, pairs, options):
 def test_p3o_losses_match_their_definition(settings, variant):
     algorithm = p3o(settings, kl_coef=0.3, weight_clip=1.5, **variant)
     batch = tiny.batch([(3, 2), (3, 7), (5, 4), (5, 4), (2, 1), (2, 9), (4, 3), (4, 2)])
-    log_probs = algorithm.actor(*batch.model_inputs())
+    log_probs = algorithm.actor(*batch.inputs)
     old, reference = log_probs.detach() + torch.randn(2, *log_probs.shape) * 0.2 * batch.action_mask
     pairs = Pairs(**vars(batch), old_log_probs=old, ref_log_probs=reference, scores=torch.randn(8))
-    actual, figures = algorithm.loss(pairs, algorithm.advantage_scale(pairs), pairs)
-    expected = loss_by_definition(log_probs, pairs, algorithm.options)
+    figures, expected = algorithm.backward(pairs), loss_by_definition(log_probs, pairs, algorithm.options)
     assert 0 < figures["clip_fraction"] < 1
-    tiny.close(actual, expected)
-    tiny.close(tiny.gradient(actual, algorithm.actor), tiny.gradient(expected, algorithm.actor))
+    tiny.close(figures["policy_loss"], expected)
+    tiny.close(left_gradient(algorithm.actor), tiny.gradient(expected, algorithm.actor))
     whole, parts = (
-        gradients_of_one_step(p3o(settings, micro_batch_tokens=n, **variant), batch) for n in (999, 1)
+        gradients_of_one_step(p3o(settings, **variant), tiny.batch_of(batch.episodes, n)) for n in (999, 1)
     )
     tiny.close(whole[1], parts[1], 1e-3)
 
 
-def test_p3o_runs_with_lora_and_resumes(settings):
-    out = tiny.run(P3OOptions, P3O, **settings | {"critic_lr": None})
-    tiny.run(P3OOptions, P3O, resume=True, out=out, steps=3)
-    assert len(tiny.log(out)) == 3 and (out / "adapter").is_dir()
+def left_gradient(model):
+    return torch.cat([p.grad.flatten() for p in model.parameters() if p.requires_grad])
+
+
+@pytest.mark.parametrize(("algorithm", "changes"), [(P3O, {}), (GRPO, {}), (GRPO, {"baseline": "rloo"})])
+def test_other_algorithms_learn_with_the_found_rate_and_resume(settings, algorithm, changes):
+    out = tiny.run(algorithm, **settings | changes | {"critic_lr": None, "lr": None, "batch_size": 32})
+    rewards = [row["reward"] for row in tiny.log(tiny.run(algorithm, resume=True, out=out, steps=14))]
+    assert (
+        len(rewards) == 14
+        and rewards[-1] > rewards[0] + 1
+        and (out / "adapter").is_dir() == (algorithm is P3O)
+    )
+    with pytest.raises(UserError):
+        tiny.run(resume=True, out=out)
     with pytest.raises(UserError, match="no --critic-lr"):
         tiny.options(P3OOptions, **settings)
+
+
+def test_grpo_advantages_by_hand():
+    scores = torch.tensor([1, 0, 0, 0, 5, 5, 5, 5, 3, torch.nan, 1, 2])
+    tiny.close(
+        grpo_advantages(scores, 4), torch.tensor([1.5, -0.5, -0.5, -0.5, 0, 0, 0, 0, 1, 0, -1, 0]), 1e-3
+    )
+
+
+@pytest.mark.parametrize("beta", [0, 0.3])
+def test_grpos_gradient_is_trls(settings, tmp_path, beta):
+    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+    ours, batch = tiny.build(settings, GRPO, critic_lr=None, kl_coef=beta, max_grad_norm=1e9), tiny.batch()
+    ours.reference.model.lm_head.weight.data *= 0.9
+    actual = gradients_of_one_step(ours, batch)[1]
+
+    sizes = {"per_device_train_batch_size": 4, "num_generations": 4, "use_bias_correction_kl": False}
+    config = trl.GRPOConfig(
+        str(tmp_path / "trl"), beta=beta, use_cpu=True, bf16=False, report_to="none", **sizes
+    )
+    trainer = trl.GRPOTrainer(
+        str(settings["model"]), len, config, datasets.Dataset.from_dict({"prompt": ["a"]})
+    )
+    scores, width = torch.tensor([episode.score for episode in batch.episodes]), batch.action_mask.shape[1]
+    inputs = {
+        "advantages": (scores - scores.mean()) / (scores.std() + 1e-4),
+        "num_items_in_batch": batch.action_mask.sum(),
+    }
+    for name, columns in {"prompt": slice(-width), "completion": slice(-width, None)}.items():
+        inputs |= {
+            f"{name}_ids": batch.sequences[:, columns],
+            f"{name}_mask": batch.attention_mask[:, columns],
+        }
+    trainer.current_gradient_accumulation_steps = 1
+    loss = trainer._compute_loss(trainer.model, inputs | {"ref_per_token_logps": batch.infer(ours.reference)})
+    tiny.close(actual, tiny.gradient(loss, trainer.model))
+
+
+def test_rewards_for_each_token_learn_faster_than_their_total():
+    by_token, at_the_end = (
+        token_reward.curve(reward, seed=0, steps=15)
+        for reward in (token_reward.each_token, token_reward.total)
+    )
+    assert by_token[-1] > at_the_end[-1] + 0.1
+
+
+@pytest.mark.curves
+def test_the_notebook_runs(files, tmp_path, monkeypatch, capsys):
+    pytest.importorskip("IPython")
+    monkeypatch.chdir(tmp_path)
+    cells = json.loads((tiny.ROOT / "examples/colab.ipynb").read_bytes())["cells"]
+    install, *code = ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"]
+    variables = {}
+    for cell in code:
+        exec(
+            cell.replace("Qwen/Qwen2.5-0.5B-Instruct", str(files / "model")).replace("steps=30", "steps=2"),
+            variables,
+        )
+    assert "pip install" in install and len(variables["result"].metrics) == 2
+    assert "Credit for each token" in variables["page"] and variables["answer"] in capsys.readouterr().out
 
 
 COPIED = {

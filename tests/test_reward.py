@@ -1,7 +1,11 @@
+import peft
 import pytest
 import torch
+import transformers
+from safetensors.torch import save_file
 
 import tiny
+from ppo_support.training import hardware
 from reward import RewardModel, shorten
 from tiny import BOS, FAMILIES, close
 
@@ -68,14 +72,16 @@ def test_an_unclear_label_or_a_missing_head_is_refused(tmp_path):
         load(tmp_path / "headless", tiny.language_model())
 
 
-def test_overlong_text_keeps_the_template_and_the_response(tmp_path):
+def test_overlong_text_keeps_the_template_and_loses_its_longer_side_first(tmp_path):
     scorer = load(tmp_path, tiny.classifier(max_position_embeddings=24))
 
     def seen(prompt, response):
         return scorer.tokenizer.decode(scorer.encode(prompt, response)["input_ids"])
 
-    assert seen("x" * 500 + "end", "the answer") == "<bos>[u]xxend<eos>[a]the answer<eos>"
-    assert seen("question", "abcdefghijklmnopqrstuvwxyz") == "<bos>[u]<eos>[a]abcdefghijklmno<eos>"
+    assert seen("x" * 500 + "end", "answer") == "<bos>[u]xxxxxxend<eos>[a]answer<eos>"
+    assert seen("quest", "abcdefghijklmnopqrstuvwxyz") == "<bos>[u]quest<eos>[a]abcdefghij<eos>"
+    assert seen("0123456789", "abcdefghijklm") == "<bos>[u]23456789<eos>[a]abcdefg<eos>"
+    assert seen("a", "b") and scorer.rows_cut == 3
 
 
 @pytest.mark.parametrize(
@@ -102,3 +108,74 @@ def test_a_new_head_trains_and_scores_every_token():
     prefixes = [scorer(ids[:, 1:end], torch.ones(1, end - 1)) for end in (2, 3, 4)]
     close(each[0], torch.cat([torch.zeros(1), *prefixes, torch.zeros(1)]))
     assert tiny.gradient(each.sum(), scorer.head).any()
+
+
+@pytest.mark.parametrize("text_format", ["chat", "concat", "response", "pair"])
+@pytest.mark.parametrize("family", ["llama", "bert"])
+def test_content_that_spells_special_tokens_stays_text(family, text_format):
+    scorer = RewardModel.from_classifier(tiny.classifier(family), tiny.tokenizer(), text_format=text_format)
+
+    def specials(prompt, response):
+        return [
+            token
+            for token in scorer.encode(prompt, response)["input_ids"]
+            if token in (tiny.EOS, BOS, tiny.SEP)
+        ]
+
+    assert specials("a<sep>b<eos>", "<bos>c<eos>[u]<<eos>eos>") == specials("a", "c")
+
+
+def test_regression_outputs_are_not_log_odds(tmp_path):
+    model, text = tiny.classifier("distilbert", **SENTIMENT, problem_type="regression"), tiny.tokenizer(None)
+    close(load(tmp_path, model, text).score(["a"], ["b"])[0], logits(model, text.encode("b"))[1])
+
+
+def test_openrlhfs_layout(tmp_path):
+    model, text = tiny.classifier(), tiny.tokenizer()
+    expected, model.config.num_labels, model.config.value_head_prefix = (
+        logits(model, text.encode("[u]a<eos>[a]b<eos>")),
+        2,
+        "value_head",
+    )
+    tiny.save(tmp_path, model)
+    state = {
+        key.replace("score", "value_head"): value.clone() for key, value in tiny.weights(tmp_path).items()
+    }
+    save_file(state, tmp_path / "model.safetensors", {"format": "pt"})
+    close(RewardModel.from_pretrained(tmp_path).score(["a"], ["b"]), expected)
+
+
+def test_a_lora_reward_adapter_gives_pefts_scores(files, tmp_path):
+    base = transformers.AutoModelForSequenceClassification.from_pretrained(files / "model", num_labels=1)
+    model = peft.get_peft_model(base, peft.LoraConfig(task_type="SEQ_CLS", init_lora_weights=False)).eval()
+    model.save_pretrained(tmp_path)
+    expected = model(**tiny.tokenizer()("[u]a<eos>[a]b<eos>", return_tensors="pt")).logits[0]
+    close(RewardModel.from_pretrained(str(tmp_path)).score(["a"], ["b"]), expected)
+
+
+def test_a_model_from_trls_reward_trainer_gives_trls_scores(tmp_path):
+    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+    pairs = datasets.Dataset.from_list([{"prompt": "Hi ", "chosen": "you", "rejected": "no"}])
+    config = trl.RewardConfig(str(tmp_path), use_cpu=True, bf16=False, report_to="none")
+    trainer = trl.RewardTrainer(
+        tiny.classifier(), config, train_dataset=pairs, processing_class=tiny.tokenizer(None)
+    )
+    trainer.save_model(str(tmp_path))
+    expected = trainer.model(**trainer.data_collator([trainer.train_dataset[0]])).logits[:, 0]
+    close(RewardModel.from_pretrained(str(tmp_path)).score(["Hi "] * 2, ["you", "no"]), expected)
+
+
+def test_roberta_without_a_stated_limit(tmp_path):
+    scorer = load(tmp_path, tiny.classifier("roberta"), tiny.tokenizer(None))
+    assert len(scorer.encode("a" * 300, "b" * 300)["input_ids"]) == 159
+    assert scorer.score(["a" * 300], ["b" * 300]).isfinite().all()
+
+
+def test_auto_precision_tries_bfloat16_on_a_reward_model(monkeypatch):
+    monkeypatch.setattr(hardware, "choose_dtype", lambda *_: torch.bfloat16)
+    fine, coarse = (RewardModel.from_classifier(tiny.classifier(), tiny.tokenizer()) for _ in range(2))
+    coarse.backbone.embed_tokens.weight.data += 100  # all that matters is now in the bits that rounding drops
+    assert [hardware.place_scorer(each, tiny.CPU, "auto") for each in (fine, coarse)] == [
+        torch.bfloat16,
+        torch.float32,
+    ]

@@ -5,7 +5,6 @@ import json
 import os
 import platform
 import resource
-import signal
 import sys
 from dataclasses import fields
 from pathlib import Path
@@ -14,15 +13,16 @@ import peft
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
 
 import ppo_demo
 import tiny
-from ppo_support import models, report, storage
-from ppo_support.errors import UserError, exit_with_message
-from ppo_support.options import Options, flag, parse_options
-from test_algorithm import build, gradients_of_one_step
-from tiny import close
+from benchmarks.workloads import qwen_config
+from ppo_support.errors import UserError, exit_with_message, say
+from ppo_support.options import Options
+from ppo_support.run.storage import replacing
+from ppo_support.training import memory, models
+from test_algorithm import gradients_of_one_step
+from tiny import build, close
 
 METRICS = {
     "step",
@@ -35,24 +35,16 @@ METRICS = {
     "explained_variance",
 }
 METRICS |= {"response_tokens", "finished_fraction"}
-STATEFUL = {"steps": 4, "eval_every": 2, "save_every": 1, "kl_target": 0.01, "scale_scores": True}
+STATEFUL = {"steps": 4, "eval_every": 2, "save_every": 1, "kl_target": 0.01, "scale_scores": True, "lr": None}
 
 
 def assert_same_run(actual, expected):
     for name in ("metrics.jsonl", "eval.jsonl", "samples.jsonl"):
         assert tiny.log(actual, name) == tiny.log(expected, name)
     for name in ("model", "best"):
-        close(*(load_file(folder / name / "model.safetensors") for folder in (actual, expected)), 0)
+        close(*(tiny.weights(folder / name) for folder in (actual, expected)), 0)
     visible = [sorted(set(os.listdir(folder)) - {"curves.png"}) for folder in (actual, expected)]
     assert visible[0] == visible[1]
-
-
-def with_reward(settings, body):
-    path = settings["out"].parent / "reward.py"
-    path.write_text(
-        f"import os, signal\ncalls = []\ndef f(completions, **kw):\n    calls.append(kw)\n    {body}\n"
-    )
-    return settings | {"reward": f"{path}:f"}
 
 
 @pytest.mark.curves
@@ -65,7 +57,9 @@ def test_a_run_learns_and_writes_its_folder(settings, capsys):
         tiny.log(out, "samples.jsonl")
     ) == 16
     assert set(json.loads((out / "config.json").read_text())) == {f.name for f in fields(Options)} | {
-        "versions"
+        "versions",
+        "algorithm",
+        "started",
     }
     assert (out / "curves.png").read_bytes().startswith(b"\x89PNG")
     assert "before" in capsys.readouterr().out
@@ -79,7 +73,7 @@ def test_evaluation_does_not_disturb_training_and_the_best_model_is_kept(setting
     best = max(tiny.log(watched, "eval.jsonl")[1:], key=lambda row: row["reward"])["step"]
     plain = tiny.run(**settings | {"steps": best, "lr": 0.1, "save_every": 0, "out": tmp_path / "plain"})
     assert best < 5 and tiny.log(plain) == tiny.log(watched)[:best] and not (plain / "checkpoint.pt").exists()
-    close(load_file(watched / "best/model.safetensors"), load_file(plain / "model/model.safetensors"), 0)
+    close(tiny.weights(watched / "best"), tiny.weights(plain / "model"), 0)
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc is told to keep freed memory")
@@ -132,19 +126,19 @@ def test_a_starting_adapter_is_part_of_the_reference(settings, tmp_path):
     first = tiny.run(**settings | {"lora_rank": 4})
     ppo, batch = build(settings, model=first / "adapter", lora_rank=2), tiny.batch()
     adapted = transformers.AutoModelForCausalLM.from_pretrained(first / "adapter")
-    close(ppo.reference(*batch.model_inputs()), tiny.plain_log_probs(adapted, batch.episodes)[0])
+    close(ppo.reference(*batch.inputs), tiny.plain_log_probs(adapted, batch.episodes)[0])
     second = tiny.run(
         **settings | {"model": first / "adapter", "lora_rank": 2, "lr": 0, "out": tmp_path / "second"}
     )
     assert tiny.log(second)[0]["kl"] == 0
-    close(load_file(second / "model/model.safetensors"), load_file(first / "model/model.safetensors"))
+    close(tiny.weights(second / "model"), tiny.weights(first / "model"))
 
 
 def test_lora_holds_the_frozen_weights_once(settings):
     ppo = build(settings, lora_rank=4, precision="bf16")
     frozen = {p.data_ptr() for m in (ppo.actor, ppo.critic) for p in m.parameters() if not p.requires_grad}
     assert frozen == {p.data_ptr() for p in ppo.reference.parameters()}
-    ppo.learn(tiny.batch(), 1)
+    tiny.learn(ppo, tiny.batch())
     for network in (ppo.actor, ppo.critic):
         assert all(p.any() for name, p in network.named_parameters() if "lora_B" in name)
 
@@ -165,147 +159,6 @@ def test_gradient_checkpointing_recomputes_with_equal_gradients(settings, lora_r
     assert twice == 2 * once > 0
 
 
-@pytest.mark.parametrize("changes", [{}, {"lora_rank": 4, "precision": "bf16"}])
-def test_two_steps_and_two_more_equal_four(settings, tmp_path, changes):
-    settings |= STATEFUL | changes
-    out = tiny.run(**settings | {"steps": 2})
-    tiny.run(resume=True, out=out, steps=4)
-    assert_same_run(out, tiny.run(**settings | {"out": tmp_path / "whole"}))
-
-
-KILLER = """
-import os, signal, sys
-import peft, ppo_demo, ppo_support.run, torch, transformers.models.llama.modeling_llama
-ppo_support.run.plot_curves = lambda folder: None
-torch.set_num_threads(1)  # a process with threads cannot fork
-out, arguments = sys.argv[1], sys.argv[2:]
-
-def run(name, moment):
-    '''In a child that is killed at its nth change to the folder. Says whether it was.'''
-    config = f"{out}/{name}/config.json"
-    if (child := os.fork()) == 0:
-        def watch(event, details):
-            nonlocal moment
-            writes = event == "open" and any(letter in (details[1] or "") for letter in "wa+")
-            if (writes or event in ("os.rename", "shutil.rmtree")) and os.path.exists(config):
-                if (moment := moment - 1) == 0:
-                    os.kill(os.getpid(), signal.SIGKILL)
-        sys.addaudithook(watch)
-        given = ["--resume"] if os.path.exists(config) else arguments
-        ppo_demo.train(ppo_demo.parse_options([*given, f"--out={out}/{name}"]))
-        os._exit(0)
-    status = os.waitpid(child, 0)[1]
-    assert status in (0, signal.SIGKILL), status
-    return status != 0
-
-run("whole", -1)
-moment = 1
-while run(moment, moment):
-    run(moment, -1)
-    moment += int(os.environ.get("KILL_STRIDE", 9))
-"""
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="forks")
-def test_a_run_killed_at_any_moment_resumes_bit_for_bit(settings, tmp_path):
-    settings |= STATEFUL | {"steps": 3, "out": None, "schedule": "linear", "epochs": 1}
-    tiny.python("-c", KILLER, tmp_path, *tiny.arguments(**settings), OMP_NUM_THREADS="1")
-    killed = [folder for folder in tmp_path.iterdir() if folder.name != "whole"]
-    assert len(killed) > 6
-    for folder in killed:
-        assert_same_run(folder, tmp_path / "whole")
-
-
-def test_a_full_disk_leaves_the_last_checkpoint_whole(settings):
-    out = tiny.run(**settings)
-    before, limits = (out / "checkpoint.pt").read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
-    save = torch.save
-
-    def cramped(*args):
-        resource.setrlimit(resource.RLIMIT_FSIZE, (len(before) // 2, limits[1]))
-        try:
-            save(*args)
-        finally:
-            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(UserError, match="disk full"):
-        patch.setattr(torch, "save", cramped)
-        tiny.run(resume=True, out=out, steps=3)
-    assert (out / "checkpoint.pt").read_bytes() == before and not list(out.glob(".*"))
-    assert [row["step"] for row in tiny.log(tiny.run(resume=True, out=out))] == [1, 2, 3]
-
-
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_finishes_the_step_and_saves(settings, number):
-    body = f"return [len(calls) == 2 and os.kill(os.getpid(), {int(number)}) or 0] * len(completions)"
-    with pytest.raises(SystemExit) as stopped:
-        tiny.run(**with_reward(settings, body) | {"steps": 9, "save_every": 0})
-    assert stopped.value.code == 128 + number
-    assert torch.load(settings["out"] / "checkpoint.pt")["step"] == len(tiny.log(settings["out"])) == 2
-
-
-@pytest.mark.parametrize(
-    ("result", "message"),
-    [
-        ("[1]", "1 scores for 8"),
-        ("[float('nan')] * 8", "gave nan"),
-        ("[None] * 8", "list of numbers"),
-        ("1 / 0", "ZeroDivisionError at line 5"),
-    ],
-)
-def test_a_failing_reward_saves_the_last_good_step(settings, result, message):
-    with pytest.raises(UserError, match=message):
-        tiny.run(**with_reward(settings, f"return {result} if len(calls) == 3 else range(8)") | {"steps": 4})
-    assert torch.load(settings["out"] / "checkpoint.pt")["step"] == 2
-    assert len(tiny.log(tiny.run(resume=True, out=settings["out"]))) == 4
-
-
-def test_a_reward_function_is_called_as_trl_calls_it(settings, tmp_path):
-    chat = [{"role": "user", "content": "Hi"}]
-    prompts = tiny.write_jsonl(tmp_path / "chat.jsonl", [{"prompt": chat, "answer": 42}])
-    body = "calls.append(completions); return [0] * 8"
-    tiny.run(
-        **with_reward(settings, body) | {"prompts": prompts, "steps": 1, "stop": "a", "max_new_tokens": 60}
-    )
-    arguments, completions = sys.modules["user_reward"].calls
-    texts = [
-        tiny.tokenizer().decode(ids, skip_special_tokens=True) for ids in arguments.pop("completion_ids")
-    ]
-    assert arguments == {"prompts": [chat] * 8, "answer": [42] * 8}
-    assert completions == [[{"role": "assistant", "content": text.removesuffix("a")}] for text in texts]
-    assert any(text.endswith("a") for text in texts)
-
-
-def test_what_resume_refuses(settings, tmp_path):
-    prompts = tmp_path / "prompts.txt"
-    prompts.write_text("a\nb\nc")
-    out = tiny.run(**settings | {"prompts": prompts})
-    for changes, message in [
-        ({"lr": 0.5, "seed": 1}, "--lr 0.001, --seed 0"),
-        ({"steps": 1}, "--steps 1 is below"),
-    ]:
-        with pytest.raises(UserError, match=message):
-            tiny.run(resume=True, out=out, **changes)
-    with pytest.raises(UserError, match="does not exist"):
-        tiny.run(resume=True, out=tmp_path / "typo")
-    prompts.write_text("a\nb\nd")
-    with pytest.raises(UserError, match="have changed"):
-        tiny.run(resume=True, out=out)
-
-    class Payload:
-        def __reduce__(self):
-            return Path.touch, (tmp_path / "ran",)
-
-    for content, message in [
-        ({"version": storage.CHECKPOINT_VERSION + 1}, "has format"),
-        (Payload(), "cannot load"),
-    ]:
-        torch.save(content, out / "checkpoint.pt")
-        with pytest.raises(UserError, match=message):
-            tiny.run(resume=True, out=out)
-    assert not (tmp_path / "ran").exists() and len(tiny.log(out)) == 2
-
-
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
@@ -319,6 +172,9 @@ def test_what_resume_refuses(settings, tmp_path):
         ({"lr": "nan"}, "--lr must be"),
         ({"minibatches": 9}, "--minibatches 9"),
         ({"samples_per_prompt": 3}, "must divide"),
+        ({"reward_weights": [1, 2]}, "one for each --reward"),
+        ({"reward_label": "good"}, "for a reward model"),
+        ({"steps": "many"}, "--steps must be int"),
         ({"device": "abacus"}, "--device abacus"),
     ],
 )
@@ -335,41 +191,14 @@ def test_a_recurrent_model_is_refused(settings, tmp_path):
         tiny.run(**settings | {"model": tmp_path / "rwkv"})
 
 
-def test_out_of_memory_names_the_option():
-    with pytest.raises(SystemExit, match="--micro-batch-tokens"), exit_with_message():
-        torch.empty(2**60, dtype=torch.uint8)
-
-
-def test_the_demos_settings_stay_with_the_demo():
-    demo, own_reward, own_prompts = tiny.options(), tiny.options(reward="a/b"), tiny.options(prompts="a.txt")
-    assert demo.score_clip and demo.max_new_tokens < 256 and own_prompts.max_new_tokens == 256
-    assert own_reward.score_clip == own_prompts.score_clip == 0 and own_reward.lr == Options.lr < demo.lr
-    assert tiny.options(lora_rank=8, lr=1e-5).lr == 1e-5 and tiny.options(lora_rank=8).lr > demo.lr
-
-
-def test_repeated_stop_strings_add_up():
-    assert parse_options(["--stop", "a", "b", "--stop", "c"]).stop == ["a", "b", "c"]
-
-
-def test_help_is_grouped_and_shows_defaults(capsys):
-    with pytest.raises(SystemExit):
-        parse_options(["--help"])
-    text = " ".join(capsys.readouterr().out.split())
-    assert (
-        all(flag(f.name) in text for f in fields(Options))
-        and "sampling:" in text
-        and "(default: 0.95)" in text
-    )
-
-
 def test_text_cannot_command_the_terminal(capsys):
-    report.say("é\x1b[2J\x9b\r")
+    say("é\x1b[2J\x9b\r")
     assert capsys.readouterr().out == "é\\x1b[2J\\x9b\\r\n"
 
 
 def test_text_survives_a_terminal_that_lacks_its_characters(monkeypatch):
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii"))
-    report.say("é")
+    say("é")
     assert sys.stdout.buffer.getvalue().strip() == b"\\xe9"
 
 
@@ -391,3 +220,76 @@ def test_weights_and_biases(settings, monkeypatch):
     out = tiny.run(**settings | {"report_to": "wandb"})
     wandb.teardown()
     assert b"train/reward" in next(out.glob("wandb/offline-*/*.wandb")).read_bytes()
+
+
+def test_a_failed_start_leaves_the_folder_as_it_was(settings, monkeypatch):
+    def fails(completions):
+        (settings["out"] / "wandb").mkdir()
+        raise KeyError
+
+    settings["out"].mkdir()
+    monkeypatch.chdir(settings["out"])
+    for changes, message in [
+        ({"prompts": "typo.txt"}, "cannot read typo.txt"),
+        ({"reward": fails}, "KeyError"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            tiny.run(**settings | changes | {"out": "."})
+        assert os.listdir() == []
+
+
+def test_out_of_memory_is_called_that(tmp_path):
+    with pytest.raises(SystemExit, match="out of memory"), exit_with_message(), replacing(tmp_path / "file"):
+        torch.empty(2**60, dtype=torch.uint8)
+
+
+def test_a_quantized_policy_is_refused(settings, tmp_path):
+    tiny.config(quantization_config={"quant_method": "bitsandbytes", "load_in_8bit": True}).save_pretrained(
+        tmp_path
+    )
+    with pytest.raises(UserError, match="is quantized"):
+        tiny.run(**settings | {"model": tmp_path})
+
+
+def test_an_adapter_with_added_tokens_is_refused_at_load(settings, tmp_path):
+    model = transformers.AutoModelForCausalLM.from_pretrained(settings["model"])
+    model.resize_token_embeddings(90, mean_resizing=False)
+    peft.get_peft_model(model, peft.LoraConfig()).save_pretrained(
+        tmp_path / "adapter", save_embedding_layers=True
+    )
+    with pytest.raises(UserError, match="cannot load the model .*size mismatch"):
+        tiny.run(**settings | {"model": tmp_path / "adapter"})
+
+
+def test_a_run_that_cannot_fit_is_refused_before_its_weights_are_read(settings, tmp_path, monkeypatch):
+    qwen_config().save_pretrained(tmp_path)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    monkeypatch.setattr(memory, "capacity", lambda device: 8e9)
+    with pytest.raises(UserError, match="needs about 1[0-9].* would fit with --lora-rank 8"):
+        tiny.run(**settings | {"model": tmp_path})
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_qwen_is_planned_to_fit_a_16_gb_card(dtype, monkeypatch):
+    monkeypatch.setattr(memory, "capacity", lambda device: 15.8e9)
+    plan = memory.Plan(qwen_config(), dtype, 320, 32, 0, 4, False)
+    tokens = memory.choose_micro_batch(plan, torch.device("cuda"))
+    assert plan.weights == 494_032_768 and tokens >= 512 and plan.peak(tokens) < 14e9
+
+
+@pytest.mark.parametrize(
+    ("changes", "warning"),
+    [
+        ({"reward": lambda completions: [1] * len(completions)}, "Every score is equal"),
+        ({"max_new_tokens": 1}, "hits the length cap"),
+        ({"temperature": 1e-3}, "Entropy has collapsed"),
+    ],
+)
+def test_a_run_that_cannot_learn_says_why_early_and_once(settings, capsys, changes, warning):
+    out = tiny.run(**settings | changes | {"steps": 5})
+    assert capsys.readouterr().out.count(warning) == 1 and warning in (out / "report.html").read_text()
+    assert [row["step"] for row in tiny.log(out, "notes.jsonl") if warning in row["note"]] == [3]
+
+
+def test_a_healthy_run_gives_no_warning(settings):
+    assert not (tiny.run(**settings | {"steps": 5, "stop": list("abcdef")}) / "notes.jsonl").exists()

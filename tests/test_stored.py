@@ -1,35 +1,46 @@
-"""What a release stored still opens. Commit 96b5ee5 wrote stored/v1: never write it again."""
+"""What a release stored still opens. Never write the samples in stored/ again."""
 
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
 import tiny
-from ppo_tools import score
+from ppo_support.errors import UserError
+from ppo_tools import report, score
 from tiny import close
 
 
-@pytest.fixture(autouse=True)
-def in_a_copy(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(tiny.ROOT / "tests/stored/v1", tmp_path / "v1"))
+@pytest.fixture(autouse=True, params=["v1", "v2"])
+def version(request, tmp_path, monkeypatch):
+    shutil.copytree(tiny.ROOT / "tests/stored/v1", tmp_path / "copy")  # both use its models and rows
+    monkeypatch.chdir(
+        shutil.copytree(tiny.ROOT / "tests/stored" / request.param, tmp_path / "copy", dirs_exist_ok=True)
+    )
+    return request.param
 
 
-def test_a_stored_run_resumes():
-    weights, (first,) = load_file("run/model/model.safetensors"), tiny.log("run")
-    weights = {name: tensor.clone() for name, tensor in weights.items()}
+def test_a_stored_run_resumes_as_its_own_release_would_have():
+    weights, (first,) = (
+        {name: tensor.clone() for name, tensor in tiny.weights("run/model").items()},
+        tiny.log("run"),
+    )
     shutil.rmtree("run/model")
     tiny.run(resume=True, out="run")
-    close(load_file("run/model/model.safetensors"), weights, 0)
+    close(tiny.weights("run/model"), weights, 0)
 
-    tiny.run(resume=True, out="run", steps=2)
-    assert tiny.log("run")[0] == first
-    assert tiny.log("run")[1]["kl_coef"] == pytest.approx(0.05 * 0.98)  # step 1 had no KL, so beta fell
-    checkpoint = torch.load("run/checkpoint.pt")
-    assert checkpoint["state"]["count"] == 8  # the scores of both steps
-    assert [learner["optimizer"][0]["step"] for learner in checkpoint["learners"].values()] == [8, 8]
+    assert tiny.log(tiny.run(resume=True, out="run", steps=3))[0] == first
+    for actual, expected in zip(tiny.log("run"), tiny.log("", "continued.jsonl"), strict=True):
+        assert {name: actual[name] for name in expected} == pytest.approx(expected, abs=1e-3)
+    assert torch.load("run/checkpoint.pt")["version"] == 2
+
+
+def test_a_stored_run_refuses_another_model_and_has_a_report():
+    with pytest.raises(UserError, match="have changed: --model"):
+        tiny.run(resume=True, out="run", model=tiny.save("other", tiny.language_model(seed=5)))
+    report.main(["run", "--out=page.html"])
+    assert "<polyline" in Path("page.html").read_text()
 
 
 def test_a_stored_score_file_is_finished():

@@ -1,7 +1,10 @@
 import functools
 import json
 import math
+import os
 import random
+import signal
+import statistics
 import sys
 import threading
 import time
@@ -15,9 +18,10 @@ from safetensors.torch import load_file, save_file
 from torch._dynamo.testing import CompileCounter
 
 import tiny
-from ppo_support.errors import UserError
-from ppo_support.rewards import load_reward_model
-from ppo_tools import export_triton, score, split_model, train_reward
+from ppo_support.errors import Stopped, UserError
+from ppo_support.run.storage import locked
+from ppo_support.text.reward_models import load_reward_model
+from ppo_tools import evaluate, export_triton, score, split_model, train_reward
 from reward import RewardModel
 from test_ranks import torchrun
 from test_reward import SENTIMENT
@@ -66,13 +70,10 @@ def test_every_form_of_pair_reads_the_same(tmp_path):
         {"chosen": [user("Q"), assistant("a")], "rejected": [user("Q"), assistant("b")]},
         {"prompt": "Q", "chosen": [user("Q"), assistant("a")], "rejected": [user("Q"), assistant("b")]},
         {"chosen": "\n\nHuman: Q\n\nAssistant: a", "rejected": "\n\nHuman: Q\n\nAssistant: b"},
-        {"prompt": "Q", "chosen": "a tie", "rejected": "a tie"},
     ]
     path = tmp_path / "pairs.jsonl"
-    assert (
-        train_reward.read_pairs(tiny.write_jsonl(path, rows))
-        == [(([user("Q")], "a"), ([user("Q")], "b"))] * 5
-    )
+    pairs = train_reward.read_pairs(tiny.write_jsonl(path, rows))
+    assert [pair[:2] for pair in pairs] == [(([user("Q")], "a"), ([user("Q")], "b"))] * 5
     with pytest.raises(UserError, match="line 2: without a 'prompt'"):
         train_reward.read_pairs(tiny.write_jsonl(path, [rows[0], {"chosen": "a", "rejected": "b"}]))
 
@@ -118,6 +119,83 @@ def test_the_reward_head_learns_faster_than_the_backbone(tmp_path, family):
     moves = {name: (end[name] - value).abs().max().item() for name, value in start.state_dict().items()}
     in_backbone = [move for name, move in moves.items() if name.startswith(start.base_model_prefix)]
     assert (max(in_backbone), max(moves.values())) == pytest.approx((1e-3, 2e-2), rel=0.01)
+
+
+def fit_pairs(files, tmp_path, rows=None, **changes):
+    rows = rows or [{"prompt": f"Q{i}", "chosen": "a", "rejected": "b"} for i in range(10)]
+    paths = {
+        "model": files / "model",
+        "pairs": tiny.write_jsonl(tmp_path / "pairs.jsonl", rows),
+        "out": tmp_path / "out",
+    }
+    return train_reward.train_reward(train_reward.parse_arguments(tiny.arguments(**paths | EXACT | changes)))
+
+
+@pytest.mark.parametrize("event", ["SIGTERM", "a file appears"])
+def test_a_trained_reward_model_is_never_lost(files, tmp_path, monkeypatch, event):
+    def step(self, lr, plain=train_reward.Optimizer.step):
+        plain(self, lr)
+        if event == "SIGTERM":
+            os.kill(os.getpid(), signal.SIGTERM)
+        else:
+            (tmp_path / "out/mine").touch()
+
+    (tmp_path / "out").mkdir()
+    monkeypatch.setattr(train_reward.Optimizer, "step", step)
+    with pytest.raises(Stopped if event == "SIGTERM" else UserError) as stop:
+        fit_pairs(files, tmp_path, batch_size=2)
+    kept = str(tmp_path / "out") if event == "SIGTERM" else str(stop.value).split("It is in ")[1]
+    assert RewardModel.from_pretrained(kept).score(["Q", "Q"], ["a", "b"]).diff() < 0
+    assert (tmp_path / "out/mine").exists() == (event != "SIGTERM")
+
+
+def test_pairs_that_overlap_or_read_the_same_are_left_out(files, tmp_path):
+    rows = [{"prompt": f"Q {i}", "chosen": "a", "rejected": "b"} for i in range(3)]
+    rows += [{"prompt": "long", "chosen": "x" * 300 + "a", "rejected": "x" * 300 + "b"}]
+    held_out = tiny.write_jsonl(tmp_path / "held.jsonl", [rows[0] | {"prompt": [user("Q  0")]}])
+    assert fit_pairs(files, tmp_path, rows, eval_pairs=held_out)["training_pairs"] == 2
+
+
+def test_pairs_that_the_template_cannot_show_are_refused_by_line(files, tmp_path):
+    strict = "{% for m in messages %}{{ raise_exception('alternate') if m.role == (loop.previtem or {}).role }}{% endfor %}"
+    model = tiny.save(tmp_path / "strict", tiny.language_model(), tiny.tokenizer(strict + tiny.TEMPLATE))
+    for name, message in [
+        ("two_turns.jsonl", r"line \d+: the chat template refuses"),
+        ("tool_pairs.jsonl", "line 1: 'tool"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            fit_pairs(files, tmp_path, model=model, pairs=tiny.CASES / name, eval_pairs=tiny.CASES / name)
+
+
+def nested_model():
+    vision = {
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_hidden_layers": 3,
+        "num_attention_heads": 2,
+        "image_size": 32,
+    }
+    text = tiny.config("gemma3_text", head_dim=8, pad_token_id=None).to_dict()
+    return transformers.AutoModelForCausalLM.from_config(
+        transformers.Gemma3Config(text_config=text, vision_config=vision)
+    )
+
+
+def test_a_nested_configuration_trains_and_splits(files, tmp_path):
+    source = tiny.save(tmp_path / "gemma", model := nested_model())
+    fit_pairs(files, tmp_path, model=source, lr=1e-2)
+    trained = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / "out")
+    chats = [[user(row["prompt"]), assistant(row["output"])] for row in ROWS]
+    padded = trained(**tiny.tokenizer().apply_chat_template(chats, padding=True, return_tensors="pt")).logits[
+        :, 0
+    ]
+    close(score_texts(RewardModel.from_pretrained(tmp_path / "out")), padded)
+    split_model.split(split_model.parse_arguments(tiny.arguments(model=source, out=tmp_path / "split")))
+    close(
+        split_model.load_block(str(tmp_path / "split"), 1).state_dict(),
+        model.get_decoder().layers[1].state_dict(),
+        0,
+    )
 
 
 # Older checkpoints
@@ -199,8 +277,8 @@ def test_score_finishes_from_any_cut(job, capsys):
 def test_score_keeps_the_budget_and_a_prompts_rows_together(job, seed):
     rng, arguments = random.Random(seed), score.parse_arguments(tiny.arguments(**job))
     prompts = rng.sample([*"abcdefgh" * 3, *"z" * 20], 44)  # the rows of z overflow one batch
-    rows = [({}, prompt, "o" * rng.randrange(20)) for prompt in prompts]
-    model, batches = score.load_model(arguments, torch.device("cpu"), torch.float32), []
+    rows = [score.Row({}, prompt, "o" * rng.randrange(20)) for prompt in prompts]
+    model, batches = score.load_model(arguments, tiny.CPU, "fp32")[0], []
     model.register_forward_pre_hook(lambda *call: batches.append(call[2]["input_ids"]), with_kwargs=True)
     score.score_window(model, rows, arguments)
     assert sum(map(len, batches)) == len(rows) and max(map(torch.numel, batches)) <= job["batch_tokens"]
@@ -225,6 +303,34 @@ def test_score_refuses_another_job_and_bad_rows(job, tmp_path):
     tiny.write_jsonl(job["output"], rows[1:])
     with pytest.raises(UserError, match="line 1 is not"):
         scored_rows(job)
+
+
+def test_two_jobs_never_write_one_output(job, files, tmp_path):
+    with locked(tmp_path / ".out.jsonl.lock", tmp_path), pytest.raises(UserError, match="another job"):
+        scored_rows(job)
+    with split_model.common.new_folder(tmp_path / "split"), pytest.raises(UserError, match="another job"):
+        split_model.split(
+            split_model.parse_arguments(tiny.arguments(model=files / "model", out=tmp_path / "split"))
+        )
+
+
+def test_score_refuses_another_base(job, files, tmp_path):
+    state = {
+        key.replace("model.", "transformer.").replace("score", "v_head"): value
+        for key, value in tiny.classifier().state_dict().items()
+    }
+    torch.save(state, tmp_path / "bare.pt")
+    scored_rows(job, reward=tmp_path / "bare.pt", reward_base=files / "model")
+    other = tiny.save(tmp_path / "other", tiny.language_model(rms_norm_eps=0.1))
+    with pytest.raises(UserError, match="another reward-base"):
+        scored_rows(job, reward=tmp_path / "bare.pt", reward_base=other)
+
+
+def test_score_marks_the_rows_that_it_cut(job, tmp_path):
+    rows = scored_rows(
+        job, input=tiny.write_jsonl(tmp_path / "long.jsonl", [ROWS[0], ROWS[1] | {"output": "o" * 999}])
+    )
+    assert [row.get("reward_truncated") for row in rows] == [None, True]
 
 
 def test_score_per_token_of_the_plain_concatenation(job):
@@ -365,6 +471,44 @@ def test_a_wrong_graph_or_name_is_refused(exported, tmp_path, monkeypatch):
                     tiny.arguments(reward=tmp_path, out=exported[0].parent, name=name)
                 )
             )
+
+
+def test_a_mixture_of_experts_is_refused_by_name(tmp_path):
+    pytest.importorskip("onnxscript")
+    source = tiny.save(tmp_path / "moe", tiny.classifier("mixtral", num_local_experts=2))
+    with pytest.raises(UserError, match="mixture of experts"):
+        export_triton.export(export_triton.parse_arguments(tiny.arguments(reward=source, out=tmp_path)))
+
+
+# evaluate
+
+
+def test_evaluate_against_plain_transformers(settings, files, tmp_path):
+    trained, out = tiny.run(**settings | {"lora_rank": 2, "lr": 0.01}), tmp_path / "responses.jsonl"
+    shared = {name: settings[name] for name in ("prompts", "max_new_tokens", "reward", "precision")}
+    argv = tiny.arguments(**shared, model=trained / "adapter", baseline=files / "model", greedy=True, out=out)
+    results, rows = evaluate.evaluate([*argv, f"--reward={files}/scorer"]), tiny.log("", out)
+    text, load = tiny.tokenizer(), transformers.AutoModelForCausalLM.from_pretrained
+    models = load(trained / "model"), load(files / "model")
+    for row in rows[:5]:
+        ids = text.apply_chat_template(
+            [user(row["prompt"])], add_generation_prompt=True, return_tensors="pt"
+        )["input_ids"]
+        said = [
+            model.generate(ids, do_sample=False, max_new_tokens=8)[0, ids.shape[1] :].tolist()
+            for model in models
+        ]
+        assert [row["response"], row["baseline"]["response"]] == text.batch_decode(
+            said, skip_special_tokens=True
+        )
+        episode = tiny.Episode(None, ids[0].tolist(), said[0], "", True)
+        ours, theirs = (tiny.plain_log_probs(model, [episode])[0].sum().item() for model in models)
+        assert row["kl"] == pytest.approx(ours - theirs, abs=1e-3)
+    differences = [row["reward/scorer"] - row["baseline"]["reward/scorer"] for row in rows]
+    expected = statistics.mean(differences), statistics.stdev(differences) / math.sqrt(40)
+    assert results["reward/scorer, difference"] == pytest.approx(expected) and expected[0]
+    with pytest.raises(UserError, match="already exists"):
+        evaluate.evaluate(argv)
 
 
 # split_model

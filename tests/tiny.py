@@ -5,18 +5,25 @@ import os
 import string
 import subprocess
 import sys
+from datetime import datetime
 from pathlib import Path
 
 import torch
 import transformers
+from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, processors
 
 from ppo_demo import PPO, train
-from ppo_support.batching import Batch, Episode
-from ppo_support.options import Options, flag, parse_options
-from ppo_support.prompts import Prompt
+from ppo_support.options import Options, flag
+from ppo_support.run.arguments import parse_arguments, resolve_options
+from ppo_support.run.setup import set_up
+from ppo_support.text.episodes import Episode
+from ppo_support.text.prompts import Prompt
+from ppo_support.training.batches import Batch
+from ppo_support.training.hardware import Hardware
 
 ROOT = Path(__file__).resolve().parents[1]
+CPU, CASES = torch.device("cpu"), ROOT / "tests" / "cases"
 PAD, EOS, BOS, UNK, SEP = range(5)
 TOKENS = ["<pad>", "<eos>", "<bos>", "<unk>", "<sep>", *string.ascii_letters, *string.digits, *" .,?!:[]\n"]
 TEMPLATE = (
@@ -87,8 +94,12 @@ def episodes(lengths=((3, 2), (6, 9), (4, 5), (6, 1)), seed=0, prefix=(7, 8)):
     return [Episode(Prompt("", {}), [*prefix, *ids(p)], ids(r), "", r % 2 == 0, score()) for p, r in lengths]
 
 
-def batch(*args, **kwargs):
-    return Batch.of(episodes(*args, **kwargs), torch.device("cpu"))
+def batch_of(rows, budget=4096, device=CPU):
+    return Batch.of(rows, Hardware(torch.device(device), torch.float32, budget))
+
+
+def batch(*args, budget=4096, **kwargs):
+    return batch_of(episodes(*args, **kwargs), budget)
 
 
 def plain_log_probs(model, rows, temperature=1.0):
@@ -108,7 +119,7 @@ def plain_log_probs(model, rows, temperature=1.0):
 def gradient(loss, module):
     parameters = [p for p in module.parameters() if p.requires_grad]
     parts = torch.autograd.grad(loss, parameters, allow_unused=True, materialize_grads=True)
-    return torch.cat([part.to_dense().flatten().float() for part in parts])
+    return torch.cat([part.flatten().float() for part in parts])
 
 
 def close(actual, expected, tolerance=1e-4):
@@ -121,12 +132,41 @@ def arguments(**settings):
 
 
 def options(options_class=Options, **settings):
-    return parse_options(arguments(**settings), options_class)
+    return resolve_options(options_class, parse_arguments(options_class, arguments(**settings)))[0]
 
 
-def run(options_class=Options, algorithm=PPO, **settings):
-    train(options(options_class, **settings), algorithm)
-    return Path(settings["out"])
+def task(**settings):
+    return set_up(*resolve_options(Options, settings), CPU, datetime.now())[1]
+
+
+def run(algorithm=PPO, **settings):
+    return train(algorithm, **settings).folder
+
+
+def build(settings, algorithm=PPO, **changes):
+    """The algorithm as a run builds it, just before its first update."""
+
+    class Built(Exception):
+        pass
+
+    class Stopping(algorithm):
+        def learn(self, batch, step, generator):
+            self.__class__ = algorithm
+            raise Built(self, batch)
+
+    try:
+        train(Stopping, **settings | changes)
+    except Built as built:
+        built.args[0].first_batch = built.args[1]
+        return built.args[0]
+
+
+def learn(algorithm, batch, step=1):
+    return algorithm.learn(batch, step, torch.Generator().manual_seed(0))
+
+
+def weights(folder):
+    return load_file(Path(folder, "model.safetensors"))
 
 
 def log(folder, name="metrics.jsonl"):

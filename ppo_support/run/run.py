@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import torch
-from tqdm import tqdm
+from tqdm.auto import tqdm
 from transformers import AutoModelForCausalLM, set_seed
 
 from ppo_support.errors import Stopped, UserError, say
@@ -189,7 +189,9 @@ class Run:
 
     def log_step(self, metrics: dict[str, float], batch: Batch) -> None:
         self.working, step = False, self.step + 1
-        metrics = metrics | {"signal_fraction": batch.signal_fraction(self.options.samples_per_prompt)}
+        metrics = metrics | {
+            "signal_fraction": batch.scores_differ(self.options.samples_per_prompt).float().mean().item()
+        }
         metrics["seconds"] = time.perf_counter() - self.clock
         if ranks.rank() == 0:
             append_log(self.folder / "metrics.jsonl", step, [metrics])

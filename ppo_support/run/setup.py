@@ -14,7 +14,7 @@ from torch import nn
 
 from ppo_support.errors import UserError
 from ppo_support.fast import accelerate, tune_cpu_memory
-from ppo_support.options import Options
+from ppo_support.options import NoCriticOptions, Options
 from ppo_support.own import Actor
 from ppo_support.text import optimist
 from ppo_support.text.chat import Chat
@@ -56,7 +56,7 @@ def set_up(
         longest + options.max_new_tokens,
         -(-options.batch_size // ranks.count()),
         options.lora_rank,
-        options.critic_layers,
+        0 if isinstance(options, NoCriticOptions) else options.critic_layers,
         options.gradient_checkpointing,
         sum(weight.nbytes for scorer in scorers for weight in scorer.parameters()),
     )

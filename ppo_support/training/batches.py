@@ -8,7 +8,6 @@ import functools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from statistics import fmean
 from typing import Any, Self, TypeVar
 
 import torch
@@ -83,13 +82,12 @@ class Batch:
         mean_square = (advantages * self.action_mask).square().sum().item() / self.count_actions()
         return mean_square**0.5 * len(self.episodes) / self.count_actions()
 
-    def signal_fraction(self, group: int) -> float:
-        """The share of groups in which scores differ. Lone samples are one group."""
+    def scores_differ(self, group: int) -> Tensor:
+        """[B, 1] whether they do in each row's group. Lone samples are one group."""
         size = group if group > 1 else len(self.episodes)
         groups = [self.episodes[start : start + size] for start in range(0, len(self.episodes), size)]
-        return fmean(
-            len({(e.score, *e.token_scores) for e in each if e.score is not None}) > 1 for each in groups
-        )
+        kinds = [{(e.score, *e.token_scores) for e in each if e.score is not None} for each in groups]
+        return self.action_mask.new_tensor([[len(each) > 1] for each in kinds for _ in range(size)])
 
     def credit(self, **figures: Tensor) -> None:
         """Keeps [B, A] numbers with the episodes."""
@@ -120,9 +118,14 @@ class Batch:
         units = groups[torch.randperm(len(groups), generator=generator, device="cpu")].view(-1, unit)
         return (self.select(part.flatten().tolist()) for part in units.tensor_split(count))
 
-    def micro_batches(self, unit: int = 1) -> Iterator[Self]:
-        """This process's share. Each `unit` of adjacent rows stays together, for losses that compare them."""
-        return map(self.select, split_by_budget(self.episodes, self.hardware.micro_batch_tokens, unit))
+    def micro_batches(self, unit: int = 1, needed: Tensor | None = None) -> Iterator[Self]:
+        """This process's share of the rows, or of those that have anything but zeros in `needed`.
+
+        Each `unit` of adjacent rows stays together, for losses that compare them.
+        """
+        rows = list(range(len(self.episodes))) if needed is None else needed.any(-1).nonzero()[:, 0].tolist()
+        parts = split_by_budget([self.episodes[row] for row in rows], self.hardware.micro_batch_tokens, unit)
+        return (self.select([rows[i] for i in part]) for part in parts)
 
     @torch.no_grad()
     def infer(self, model: Callable, outputs: int = 1, **kwargs: Any) -> Tensor:

@@ -1,0 +1,102 @@
+"""Counts what cannot be timed without a GPU: kernel launches and waits for the host, in Qwen2.5-0.5B's depth.
+
+    python -m benchmarks.gpu_branches
+
+The GPU's branches are forced on a CPU. A CUDA graph is imitated by recording a step's operations and
+running them again on the same tensors, which goes wrong wherever a real graph would. Tests use this too.
+"""
+
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves
+from transformers import AutoModelForCausalLM
+
+from actor import Actor
+from benchmarks.workloads import qwen_config
+from ppo_support.fast import accelerate, decoding
+from ppo_support.training.models import trainable_copy
+
+WAITS = {"_local_scalar_dense", "nonzero", "equal", "masked_select", "is_nonzero"}
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[tuple[Any, Any, Any, Any]] = []
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = operator(*args, **kwargs or {})
+        if not operator.is_view:
+            self.calls.append((operator, args, kwargs or {}, result))
+        return result
+
+    def waits(self) -> int:
+        def is_mask(index: Any) -> bool:
+            return isinstance(index, Tensor) and index.dtype == torch.bool
+
+        names = [(operator.overloadpacket.__name__, args) for operator, args, _, _ in self.calls]
+        return sum(name in WAITS or (name == "index" and any(map(is_mask, args[1]))) for name, args in names)
+
+
+def imitate_capture(step: Callable[[], Tensor], device: torch.device) -> tuple[Tensor, Callable[[], Tensor]]:
+    with Recorder() as recorder:
+        output = step()
+    if recorder.waits():
+        raise RuntimeError("a graph cannot wait for the host")
+
+    def replay() -> Tensor:
+        with _disable_current_modes():  # one launch
+            for operator, args, kwargs, result in recorder.calls:
+                for old, new in zip(tree_leaves(result), tree_leaves(operator(*args, **kwargs)), strict=True):
+                    old.copy_(new)
+        return output.clone()
+
+    return output.clone(), replay
+
+
+@contextlib.contextmanager
+def as_on_a_gpu(enabled: bool = True) -> Iterator[None]:
+    with contextlib.ExitStack() as patches:
+        if enabled:
+            patches.enter_context(mock.patch.object(Tensor, "is_cpu", False, create=True))
+            patches.enter_context(mock.patch.object(decoding, "can_capture", lambda device: True))
+            patches.enter_context(mock.patch.object(decoding, "run_and_capture", imitate_capture))
+        yield
+
+
+def count_operations(work: Callable[[], Any]) -> Counter:
+    with Recorder() as recorder:
+        work()
+    return Counter(launches=len(recorder.calls), waits=recorder.waits())
+
+
+def report(lora_rank: int, plain: bool) -> None:
+    narrow = {"hidden_size": 56, "intermediate_size": 64}  # the counts do not depend on the width
+    model = AutoModelForCausalLM.from_config(qwen_config(**narrow)).requires_grad_(False)
+    actor, ids = Actor(trainable_copy(model, lora_rank), eos_token_ids=[]), torch.randint(999, (4, 12))
+    actor, mask = actor if plain else accelerate(actor), (torch.arange(12) >= torch.arange(4)[:, None]).long()
+    with as_on_a_gpu():
+        actor.generate(ids, mask, 16)  # the trial
+        short, long = (count_operations(lambda n=n: actor.generate(ids, mask, n)) for n in (16, 32))  # type: ignore[misc]
+        update = count_operations(lambda: actor(ids, mask, 4).sum().backward())
+    token = {name: (long[name] - short[name]) / 16 for name in ("launches", "waits")}
+    name = ("--plain" if plain else "default") + f", LoRA {lora_rank}" * bool(lora_rank)
+    print(
+        f"| {name} | {token['launches']:.0f} | {token['waits']:.2f} | {update['launches']} | {update['waits']} |"
+    )
+
+
+if __name__ == "__main__":
+    print(
+        "| | Launches a token | Waits a token | Launches a micro-batch | Waits a micro-batch |\n|---|---|---|---|---|"
+    )
+    for rank in (0, 8):
+        for is_plain in (True, False):
+            report(rank, is_plain)
