@@ -147,19 +147,22 @@ def value_loss(
 # 4. The step size.
 
 
-def found_rate(gradient_sum: float, signal: float, state: State, nats: float = 5.0, flat: int = 6) -> float:
-    """A learning rate for any model, adapter and batch.
+def found_rate(gradient_sum: float, signal: float, entropy: float, state: State, nats: float = 10) -> float:
+    """A learning rate at which an update moves a response's log-prob by about `nats`, and later by less.
 
     Adam moves each weight by about lr, and so the loss by lr * sum |gradient|. `signal` is how far the loss
-    would move if each response's log-prob moved one nat its way. So their ratio, the slope, is nats per unit
-    of lr. After `flat` updates the rate can only fall, like 1 / sqrt(n), so that noise undoes no learning.
+    moves for one nat. Their ratio, the slope, holds all that differs between models, adapters and lengths.
     """
-    if gradient_sum and signal:
+    if gradient_sum and signal and entropy:
         state["updates"] = state.get("updates", 0) + 1
         state["slopes"] = state.get("slopes", 0) + (gradient_sum / signal) ** 2
+        state.setdefault("first_entropy", entropy)
+        state["least_entropy"] = min(entropy, state.get("least_entropy", entropy))
     if "updates" not in state:
         return 0.0
-    return nats / math.sqrt(state["slopes"] / min(state["updates"], flat))
+    slope = math.sqrt(state["slopes"] / min(state["updates"], 12))  # from then on it grows, like sqrt(n)
+    undecided = state["least_entropy"] / state["first_entropy"]  # a policy that is sure has most to lose
+    return min(nats / slope, 3e-3) * undecided  # past that rate, slopes no longer predict a step
 
 
 # 5. PPO: learn from one batch of episodes.
@@ -232,7 +235,7 @@ class PPO:
                 figures = minibatch.run_backward(self.actor_backward, self.actor)
                 if (lr := options.lr) is None:
                     signal = minibatch.signal(minibatch.advantages)
-                    lr = found_rate(actor_optimizer.gradient_sum(), signal, state)
+                    lr = found_rate(actor_optimizer.gradient_sum(), signal, metrics["entropy"], state)
                 actor_optimizer.step(scale * lr)
 
                 # Only now the critic, so that one model's gradients exist at a time.

@@ -7,8 +7,8 @@ Runs are kept in FOLDER (runs/evidence), and a finished one is not repeated.
 
 import json
 import sys
-import tempfile
 from collections import Counter
+from dataclasses import asdict
 from itertools import accumulate
 from pathlib import Path
 from statistics import mean
@@ -22,7 +22,10 @@ from benchmarks.measure import in_new_process, quiet
 from benchmarks.trl_ppo import run_trl
 from benchmarks.workloads import GPT2, TOPICS
 from ppo_demo import train
-from ppo_support.options import Options, flag, parse_options
+from ppo_support.options import Options
+from ppo_support.run.arguments import resolve_options
+from ppo_support.run.storage import read_log
+from ppo_support.text import optimist
 
 IMAGES = Path(__file__).parents[1] / "docs" / "images"
 
@@ -36,12 +39,16 @@ def new_figure(*panels: tuple[str, str]) -> tuple[Figure, Any]:
 
 
 def options_for(folder: Path, **settings: Any) -> Options:
-    return parse_options([f"{flag(key)}={value}" for key, value in (settings | {"out": folder}).items()])
+    return resolve_options(Options, settings | {"out": folder})[0]
+
+
+def run(options: Options) -> None:
+    train(**asdict(options))
 
 
 def finished_run(options: Options) -> list[dict[str, Any]]:
     if not Path(options.out, "model").exists():
-        in_new_process(train, options)
+        in_new_process(run, options)
     return list(read_log(Path(options.out, "metrics.jsonl")))[: options.steps]
 
 
@@ -51,7 +58,9 @@ def column(rows: list[dict[str, Any]], key: str, window: int = 1) -> list[float]
 
 def describe_held_out(folder: Path, step: int) -> None:
     result = next(row for row in read_log(folder / "eval.jsonl") if row["step"] == step)
-    texts = [row["response"] for row in read_log(folder / "samples.jsonl") if row["step"] == step]
+    rows = [row for row in read_log(folder / "samples.jsonl") if row["step"] == step]
+    texts, sentiment = [row["response"] for row in rows], f"reward/{Path(optimist.SENTIMENT).name}"
+    result["positive"] = mean(row.get(sentiment, row["score"]) > 0 for row in rows)
     opening, count = Counter(" ".join(text.split()[:2]) for text in texts).most_common(1)[0]
     print(folder.name, {key: round(value, 3) for key, value in result.items()})
     print(f"  {len(set(texts))} of {len(texts)} differ; {count} open with {opening!r}; such as {texts[:3]}")
@@ -59,7 +68,7 @@ def describe_held_out(folder: Path, step: int) -> None:
 
 def demo(folder: Path) -> Figure:
     figure, axes = new_figure(
-        ("step", "reward"), ("step", "share positive"), ("step", "KL (nats a response)")
+        ("step", "reward"), ("step", "share positive and on topic"), ("step", "KL (nats a response)")
     )
     for seed in range(3):
         rows = finished_run(options := options_for(folder / f"seed{seed}", seed=seed))
@@ -73,20 +82,26 @@ def demo(folder: Path) -> Figure:
 def known_optimum(folder: Path) -> Figure:
     figure, (axes,) = new_figure(("step", "total variation from the optimum"))
     for label, kl_coef in {"PPO": optimum.BETA, "with half the KL penalty": optimum.BETA / 2}.items():
-        with tempfile.TemporaryDirectory() as scratch:
-            distances = list(map(optimum.distance_to_optimum, optimum.train(Path(scratch), kl_coef=kl_coef)))
+        distances = optimum.train(kl_coef=kl_coef)[1]
         axes.semilogy(distances, label=label)
         print(f"{label}: {distances[0]:.3f} -> {distances[-1]:.3f}")
     return figure
 
 
 def gpt2_options(folder: Path, kl_coef: float) -> Options:
-    """Short continuations. TRL has one rate for both models, so both get the same here."""
+    """Short continuations, with TRL's form of PPO. It has one rate for both models."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "openings.txt").write_text("\n".join(f"{topic.capitalize()} is" for topic in TOPICS))
     work = {"model": GPT2, "prompts": folder / "openings.txt", "steps": 24, "max_new_tokens": 10}
     rates = {"epochs": 1, "lr": 6e-5, "critic_lr": 6e-5, "kl_coef": kl_coef, "save_every": 0}
-    return options_for(folder / f"kl{kl_coef}", **work, **rates)
+    classic = {
+        "normalize": "advantages",
+        "samples_per_prompt": 1,
+        "critic_layers": "all",
+        "minibatches": 2,
+        "lam": 0.95,
+    }
+    return options_for(folder / f"kl{kl_coef}", **work, **rates, **classic)
 
 
 def kl_sweep(folder: Path) -> Figure:

@@ -84,7 +84,11 @@ class GRPO:
             for minibatch in groups.minibatches(options.minibatches, group, generator):
                 figures = minibatch.run_backward(self.backward, self.actor)
                 optimizer, signal = self.optimizers["actor"], minibatch.signal(minibatch.advantages)
-                lr = found_rate(optimizer.gradient_sum(), signal, state) if options.lr is None else options.lr
+                lr = (
+                    found_rate(optimizer.gradient_sum(), signal, metrics["entropy"], state)
+                    if options.lr is None
+                    else options.lr
+                )
                 optimizer.step(scale * lr)
                 updates.append(figures | {"lr": scale * lr})
 

@@ -112,7 +112,11 @@ class P3O:
             ):
                 figures = minibatch.run_backward(self.backward, self.actor)
                 signal = math.sqrt(figures.pop("squares") * len(minibatch.episodes))
-                lr = found_rate(optimizer.gradient_sum(), signal, state) if options.lr is None else options.lr
+                lr = (
+                    found_rate(optimizer.gradient_sum(), signal, metrics["entropy"], state)
+                    if options.lr is None
+                    else options.lr
+                )
                 optimizer.step(scale * lr)
                 updates.append(figures | {"lr": scale * lr})
 

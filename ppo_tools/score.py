@@ -28,7 +28,7 @@ from ppo_support.errors import UserError, exit_with_message, explained, require,
 from ppo_support.fast import accelerate
 from ppo_support.own import Messages, RewardModel, text
 from ppo_support.run.storage import locked, replacing
-from ppo_support.text.chat import check_turns
+from ppo_support.text.chat import check_turns, fixed_date
 from ppo_support.text.prompts import checked_prompt, checked_text, get_column
 from ppo_support.text.readers import read_jsonl
 from ppo_support.text.reward_models import is_state_dict, load_reward_model
@@ -209,7 +209,7 @@ def score_file(arguments: Any) -> float:
             saved.get("precision", [""])[0], "auto"
         )
         model, dtype = load_model(arguments, device, arguments.precision.replace("auto", first_choice))
-        model.template_kwargs = {"strftime_now": datetime.fromisoformat(saved["date"]).strftime}
+        model.template_kwargs = fixed_date(model.tokenizer, datetime.fromisoformat(saved["date"]))
         for row in read_input(arguments) if model.text_format == "chat" else []:
             check_turns(model.tokenizer, [*text.as_messages(row.prompt), {"role": "assistant"}], row.where)
         done = ranks.on_first(lambda: rows_already_done(arguments, model, dtype, saved["date"]))

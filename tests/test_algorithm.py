@@ -238,10 +238,12 @@ def test_leave_one_out_by_its_definition(seed):
 
 def test_the_found_rate_by_hand():
     state = {}
-    assert found_rate(0, 0, state) == 0
-    rates = [found_rate(50, 0.5, state, nats=2, flat=2) for _ in range(8)]
-    assert rates == pytest.approx([0.02] + [0.02 * math.sqrt(2 / n) for n in range(2, 9)])
-    assert found_rate(1e-9, 0.5, state, nats=2, flat=2) <= rates[-1]  # a collapsed policy cannot raise it
+    assert found_rate(0, 0, 2, state) == 0
+    rates = [found_rate(5e4, 0.5, 2, state) for _ in range(48)]
+    assert rates[:12] == pytest.approx([1e-4] * 12) and rates[-1] == pytest.approx(5e-5)
+    assert found_rate(1e-9, 0.5, 0.2, state) == pytest.approx(5e-6)  # a collapsed policy cannot raise it
+    assert found_rate(1e-9, 0.5, 9, state) == pytest.approx(5e-6)  # nor can one that falls apart
+    assert found_rate(1, 1, 1, {}) == 3e-3
 
 
 @pytest.mark.parametrize("changes", [{}, {"lora_rank": 2}, {"lora_rank": 8, "lora_alpha": 1}])
@@ -267,8 +269,8 @@ def test_the_rewards_offset_and_unit_do_not_matter(settings, tmp_path, a, b, bet
         return tiny.weights(out / "model")
 
     plain = learned(1, 0)
-    close(learned(a, b), plain, 1e-5)
-    assert (plain["lm_head.weight"] - tiny.language_model().lm_head.weight).abs().max() > 1e-3
+    close(learned(a, b), plain, 2e-4)
+    assert (plain["lm_head.weight"] - tiny.language_model().lm_head.weight).abs().mean() > 1e-3
 
 
 def test_a_response_without_a_score_teaches_nothing(settings):

@@ -152,7 +152,7 @@ def test_grpos_gradient_is_trls(settings, tmp_path, beta):
 
 def test_rewards_for_each_token_learn_faster_than_their_total():
     by_token, at_the_end = (
-        token_reward.curve(reward, seed=0, steps=15)
+        token_reward.curve(reward, seed=0, steps=15, lam=0.5)
         for reward in (token_reward.each_token, token_reward.total)
     )
     assert by_token[-1] > at_the_end[-1] + 0.1

@@ -102,7 +102,7 @@ def test_sampling_reads_a_prompt_once_and_drops_finished_rows(layout):
     seen, generation = record_inputs(actor.model), generate(actor, [PROMPTS[0]] * 4 + [[20] * 5] * 4, 15)
     running, rows = generation.action_mask.sum(0).tolist(), [shape[0] for shape in seen]
     assert seen[0].numel() == 10 and rows[-1] < 8
-    assert rows[1:] == running[1:] or layout == "gpu"  # which looks only now and then
+    assert rows[1:] == running[:-1] or layout == "gpu"  # which looks only now and then
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -141,7 +141,9 @@ def test_a_signal_saves_the_last_whole_step(settings, tmp_path, monkeypatch, num
 
 @pytest.mark.parametrize(("phase", "saved"), [("actor_backward", True), ("critic_backward", False)])
 def test_out_of_memory_saves_only_a_whole_state(settings, tmp_path, monkeypatch, phase, saved):
-    def cramped(self, minibatch, plain=getattr(tiny.PPO, phase)):
+    plain = getattr(tiny.PPO, phase)
+
+    def cramped(self, minibatch):
         if self.optimizers["critic"].steps_begun == 2:
             raise torch.OutOfMemoryError
         return plain(self, minibatch)

@@ -124,7 +124,7 @@ def test_a_bfloat16_run_saves_float32(settings, lora_rank):
 
 def test_a_starting_adapter_is_part_of_the_reference(settings, tmp_path):
     first = tiny.run(**settings | {"lora_rank": 4})
-    ppo, batch = build(settings, model=first / "adapter", lora_rank=2), tiny.batch()
+    ppo, batch = build(settings, model=first / "adapter", lora_rank=2, out=tmp_path / "built"), tiny.batch()
     adapted = transformers.AutoModelForCausalLM.from_pretrained(first / "adapter")
     close(ppo.reference(*batch.inputs), tiny.plain_log_probs(adapted, batch.episodes)[0])
     second = tiny.run(
@@ -138,7 +138,8 @@ def test_lora_holds_the_frozen_weights_once(settings):
     ppo = build(settings, lora_rank=4, precision="bf16")
     frozen = {p.data_ptr() for m in (ppo.actor, ppo.critic) for p in m.parameters() if not p.requires_grad}
     assert frozen == {p.data_ptr() for p in ppo.reference.parameters()}
-    tiny.learn(ppo, tiny.batch())
+    for step in (1, 2):  # the critic's head starts at zero, and so passes no gradient on at first
+        tiny.learn(ppo, tiny.batch(), step)
     for network in (ppo.actor, ppo.critic):
         assert all(p.any() for name, p in network.named_parameters() if "lora_B" in name)
 

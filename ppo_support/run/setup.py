@@ -17,7 +17,7 @@ from ppo_support.fast import accelerate, tune_cpu_memory
 from ppo_support.options import NoCriticOptions, Options
 from ppo_support.own import Actor
 from ppo_support.text import optimist
-from ppo_support.text.chat import Chat
+from ppo_support.text.chat import Chat, fixed_date
 from ppo_support.text.functions import load_function, names_a_function
 from ppo_support.text.prompts import Prompt, read_prompts, split, wording
 from ppo_support.text.readers import find_column
@@ -110,9 +110,8 @@ def make_task(
     templated = bool(options.chat_template and tokenizer.chat_template)
     if options.chat_template_kwargs and not templated:
         raise UserError("--chat-template-kwargs needs a chat template")
-    today = {"strftime_now": started.strftime}  # a template that shows the date keeps the first day's
     chat = Chat(
-        tokenizer, templated, options.system_prompt, options.stop, today | options.chat_template_kwargs
+        tokenizer, templated, options.system_prompt, options.stop, options.chat_template_kwargs, started
     )
     columns = list(dict.fromkeys(name for prompt in training for name in prompt.columns))
     for prompt in training + held_out:
@@ -129,7 +128,7 @@ def make_task(
             map(str, [tokenizer.chat_template, sorted(tokenizer.get_vocab().items())])
         ),
     }
-    rewards = Rewards(load_rewards(options, objects.get("reward", {}), device, today, identity), columns)
+    rewards = Rewards(load_rewards(options, objects.get("reward", {}), device, started, identity), columns)
     rewards.check_columns(held_out if options.eval_prompts and options.eval_every else [])
 
     notes, aside = [], {wording(prompt.content) for prompt in held_out}
@@ -177,7 +176,7 @@ def load_rewards(
     options: Options,
     objects: dict[int, Any],
     device: torch.device,
-    today: dict[str, Any],
+    started: datetime,
     identity: dict[str, str],
 ) -> list[Reward]:
     """Adds to `identity` what each reward is. A function is known by its name, and its code may be mended."""
@@ -189,7 +188,7 @@ def load_rewards(
             text_format = None if options.reward_format == "auto" else options.reward_format
             base = options.reward_base if is_state_dict(source) or len(options.reward) == 1 else None
             scorer, loaded_a_model = load_reward_model(source, options.reward_label, text_format, base), True
-            name, scorer.template_kwargs = Path(source).name, today
+            name, scorer.template_kwargs = Path(source).name, fixed_date(scorer.tokenizer, started)
             kinds.append(weights_digest(scorer) + str(scorer.tokenizer.chat_template))
             place_scorer(scorer, device, options.precision)
             function = ModelReward(scorer if options.plain else accelerate(scorer))

@@ -3,6 +3,7 @@
 import functools
 import re
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Any
 
 from torch import Tensor
@@ -28,6 +29,16 @@ def dropped_role(tokenizer: Any, roles: tuple[str, ...]) -> str | None:
     return next((message["role"] for message in trial if message["content"] not in shown), None)
 
 
+def fixed_date(tokenizer: Any, date: datetime) -> dict[str, str]:
+    """Arguments for a template that shows today's date, so that a job's text does not change at midnight."""
+    if "strftime_now" not in str(tokenizer.chat_template):
+        return {}
+    call = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+    return {
+        "chat_template": call.sub(lambda match: repr(date.strftime(match[2])), tokenizer.get_chat_template())
+    }
+
+
 @dataclass
 class Chat:
     tokenizer: Any
@@ -35,6 +46,7 @@ class Chat:
     system_prompt: str | None = None
     stop: list[str] = field(default_factory=list)
     template_kwargs: dict[str, Any] = field(default_factory=dict)
+    date: datetime = field(default_factory=datetime.now)
 
     def messages(self, prompt: Prompt) -> Messages:
         messages = text.as_messages(prompt.content)
@@ -44,7 +56,11 @@ class Chat:
 
     def render(self, messages: Messages, for_answer: bool = True) -> str:
         with explained("the chat template fails"):
-            kwargs = self.template_kwargs | {"add_generation_prompt": for_answer}
+            kwargs = (
+                fixed_date(self.tokenizer, self.date)
+                | self.template_kwargs
+                | {"add_generation_prompt": for_answer}
+            )
             return text.render_chat(self.tokenizer, messages, **kwargs)
 
     @functools.cached_property
