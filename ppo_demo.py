@@ -33,7 +33,7 @@ from ppo_support.training.batches import Batch
 from ppo_support.training.hardware import place
 from ppo_support.training.models import first_layers, stop_ids, trainable_copy
 from ppo_support.training.optimizer import Optimizer, scheduled
-from ppo_support.training.rollouts import evaluate, measure_policy, roll_out
+from ppo_support.training.rollouts import measure_policy, roll_out
 
 State = dict[str, float]  # what an algorithm remembers from step to step
 
@@ -170,7 +170,7 @@ def found_rate(gradient_sum: float, signal: float, entropy: float, state: State,
 
 def shaped_scores(batch: Batch, options: Options, state: State) -> tuple[Tensor, Tensor]:
     """Scores [B] after three optional steps, and the parts of them [B, A] that single tokens earned."""
-    scores, token_scores = batch.scores()  # float64, and NaN where no reward applies
+    scores, token_scores = batch.earned()  # float64, and NaN where no reward applies
     if options.score_clip:
         scores = scores.clamp(-options.score_clip, options.score_clip)
     if options.scale_scores:  # by the standard deviation of all scores so far (Welford's method)
@@ -288,11 +288,9 @@ def train(algorithm_class: Any = PPO, /, **given: Any) -> Result:
     options, objects = resolve_options(algorithm_class.options_class, given)
     with Run(options, algorithm_class.__name__) as run:
         model, task, hardware = set_up(options, objects, run.device, run.started)
-        stops = stop_ids(model, task.chat.tokenizer)
-        reference = Actor(model, options.temperature, stops)  # the actor as it starts, frozen
-        actor = Actor(
-            trainable_copy(model, options.lora_rank, options.lora_alpha), options.temperature, stops
-        )
+        sampling = options.temperature, stop_ids(model, task.chat.tokenizer)
+        reference = Actor(model, *sampling)  # the actor as it starts, frozen
+        actor = Actor(trainable_copy(model, options.lora_rank, options.lora_alpha), *sampling)
         algorithm = algorithm_class(actor, reference, options, hardware.device)
         for network in (reference, *(optimizer.model for optimizer in algorithm.optimizers.values())):
             place(network, hardware.device, hardware.dtype, options.gradient_checkpointing)
@@ -302,9 +300,9 @@ def train(algorithm_class: Any = PPO, /, **given: Any) -> Result:
         run.begin(algorithm, task, hardware, objects.get("model", options.model))  # or picks up where it was
         while True:
             if run.evaluation_is_due():
-                run.log_evaluation(
-                    *evaluate(actor, reference, task, hardware, run.start("evaluation").sampling)
-                )
+                dice = run.start("evaluation")
+                batch = roll_out(actor, task.held_out, task, hardware, dice.sampling)
+                run.log_evaluation(measure_policy(actor, reference, batch)[2], batch)
             run.save_if_due()
             if run.step == options.steps:
                 return run.finish()

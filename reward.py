@@ -163,7 +163,7 @@ class RewardModel(nn.Module):
     def context(self) -> int:
         stated = getattr(self.backbone.config.get_text_config(), "max_position_embeddings", None) or 10**9
         table = getattr(getattr(self.backbone.base_model, "embeddings", None), "position_embeddings", None)
-        unused = 0 if getattr(table, "padding_idx", None) is None else table.padding_idx + 1  # RoBERTa's
+        unused = 0 if (pad := getattr(table, "padding_idx", None)) is None else pad + 1  # RoBERTa's
         return min(stated - unused, self.tokenizer.model_max_length)
 
     def tokenize(self, messages: Messages, response: str) -> Encoding:

@@ -1,4 +1,4 @@
-"""ppo_tools.evaluate against a plain `generate` loop at its best batch size, on the built-in held-out prompts.
+"""ppo_tools.evaluate against a plain `generate` loop at its best batch size.
 
 python -m benchmarks.evaluating [MAX_NEW_TOKENS]
 """

@@ -15,7 +15,6 @@ from statistics import mean
 from typing import Any
 
 from matplotlib.figure import Figure
-from ppo_support.report import read_log
 
 from benchmarks import optimum
 from benchmarks.measure import in_new_process, quiet

@@ -88,15 +88,12 @@ def report(lora_rank: int, plain: bool) -> None:
         update = count_operations(lambda: actor(ids, mask, 4).sum().backward())
     token = {name: (long[name] - short[name]) / 16 for name in ("launches", "waits")}
     name = ("--plain" if plain else "default") + f", LoRA {lora_rank}" * bool(lora_rank)
-    print(
-        f"| {name} | {token['launches']:.0f} | {token['waits']:.2f} | {update['launches']} | {update['waits']} |"
-    )
+    figures = f"{token['launches']:.0f} | {token['waits']:.2f} | {update['launches']} | {update['waits']}"
+    print(f"| {name} | {figures} |")
 
 
 if __name__ == "__main__":
-    print(
-        "| | Launches a token | Waits a token | Launches a micro-batch | Waits a micro-batch |\n|---|---|---|---|---|"
-    )
+    print("| | Launches a token | Waits | Launches a micro-batch | Waits |\n|---|---|---|---|---|")
     for rank in (0, 8):
         for is_plain in (True, False):
             report(rank, is_plain)

@@ -10,11 +10,6 @@ import json
 import sys
 from pathlib import Path
 
-import torch
-from ppo_support.models import load_models
-from ppo_support.report import read_log
-from ppo_support.task import Task
-
 from benchmarks.measure import in_new_process, quiet
 from benchmarks.workloads import SMOL
 from ppo_demo import train

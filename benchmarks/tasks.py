@@ -11,9 +11,9 @@ from ppo_support.text import optimist
 class Task(NamedTuple):
     prompts: list[dict[str, Any]]
     reward: Any  # a function, or a reward model's name
-    threshold: float
+    threshold: float  # about 80% of where TRL's GRPO levels off
     max_new_tokens: int
-    grpo_rate: float  # the best steady one of 1.5e-5, 3e-5, 6e-5, 1.2e-4 and 2.4e-4
+    grpo_rate: float  # the quickest that stays steady, in steps of a factor of 2
 
 
 def says_but(completions: list[Any], **others: Any) -> list[float]:

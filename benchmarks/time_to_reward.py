@@ -6,7 +6,8 @@
     python -m benchmarks.time_to_reward sparse --trainers trl --grpo-rate 6e-5
 
 Every trainer gets 32 responses a step, 4 to a prompt, in the same precision and in a process of its own.
-A run goes on to twice its steps to the threshold, and to 20 at least. Loading is not timed.
+A run goes on to twice its steps to the threshold, and to 20 at least; TRL's does so only for the first
+seed. Loading is not timed.
 """
 
 import argparse
@@ -42,8 +43,8 @@ class Finished(Exception):
 class Curve:
     """Records each step, and ends the run."""
 
-    def __init__(self, threshold: float) -> None:
-        self.threshold, self.started = threshold, 0.0
+    def __init__(self, threshold: float, goes_on: bool) -> None:
+        self.threshold, self.goes_on, self.started = threshold, goes_on, 0.0
         self.rewards: list[float] = []
         self.steps, self.seconds = math.inf, math.inf  # to the threshold
 
@@ -52,7 +53,8 @@ class Curve:
         step = len(self.rewards)
         if WINDOW <= step < self.steps and fmean(self.rewards[-WINDOW:]) >= self.threshold:
             self.steps, self.seconds = step, now() - self.started
-        if step == (MOST_STEPS if self.steps == math.inf else max(20, 2 * self.steps)):
+        last = max(20, 2 * self.steps) if self.goes_on else self.steps
+        if step == (MOST_STEPS if self.steps == math.inf else last):
             raise Finished
 
 
@@ -114,8 +116,8 @@ def run_trl(task: Task, curve: Curve, seed: int, folder: str, given: dict[str, A
     ).train()
 
 
-def measure(task: Task, trainer: str, seed: int, given: dict[str, Any]) -> Curve:
-    curve, silence = Curve(task.threshold), io.StringIO()
+def measure(task: Task, trainer: str, seed: int, given: dict[str, Any], goes_on: bool = True) -> Curve:
+    curve, silence = Curve(task.threshold, goes_on), io.StringIO()
     with (
         tempfile.TemporaryDirectory() as folder,
         contextlib.redirect_stdout(silence),
@@ -147,7 +149,8 @@ def main() -> None:
         seconds: dict[str, list[float]] = {trainer: [] for trainer in arguments.trainers}
         for seed in arguments.seeds:
             for trainer in arguments.trainers:  # in turns, so that a drifting machine slows all alike
-                curve = in_new_process(measure, task, trainer, seed, given)
+                goes_on = trainer != "trl" or seed == arguments.seeds[0]
+                curve = in_new_process(measure, task, trainer, seed, given, goes_on)
                 seconds[trainer].append(curve.seconds)
                 end = f"the last ten of {len(curve.rewards)} steps average {fmean(curve.rewards[-10:]):.2f}"
                 print(

@@ -1,4 +1,4 @@
-"""Runs the code of docs/tutorial.md. As a command, it draws that page's pictures.
+"""Runs the code of docs/tutorial.md and docs/why.md. As a command, it draws their pictures.
 
 python -m benchmarks.tutorial
 """
@@ -13,6 +13,7 @@ import torch
 from matplotlib.figure import Figure
 
 PAGE = Path(__file__).parents[1] / "docs" / "tutorial.md"
+WHY = PAGE.with_name("why.md")
 BLOCKS = re.compile(r"```python\n(.*?)```\n\n```text\n(.*?)```", re.DOTALL)
 
 
@@ -49,7 +50,20 @@ def draw(name: str, tokens: list[list[str]], panels: dict[str, torch.Tensor], nu
     figure.savefig(PAGE.parent / "images" / name)
 
 
+def draw_curves(name: str, curves: dict[str, torch.Tensor]) -> None:
+    figure = Figure(figsize=(5.5, 2.3), layout="constrained")
+    axes = figure.subplots()
+    for (label, curve), style in zip(curves.items(), ("--", "-", ":"), strict=False):
+        axes.plot(range(1, len(curve) + 1), curve, style, label=label)
+    axes.set(xlabel="step", ylabel="share of right tokens", ylim=(0.2, 1.02))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False)
+    figure.savefig(PAGE.parent / "images" / f"why-{name}.png")
+
+
 if __name__ == "__main__":
+    for picture in run_page(WHY.read_text(encoding="utf-8"))[1]["curves"].items():
+        draw_curves(*picture)
     page = run_page(PAGE.read_text(encoding="utf-8"))[1]
     masks = {
         "attention_mask [B, T]": page["attention_mask"],

@@ -1,6 +1,6 @@
 """GRPO (Shao et al. 2024, arXiv 2402.03300) and RLOO (Ahmadian et al. 2024, arXiv 2402.14740).
 
-    python examples/grpo.py                      # takes the options of ppo_demo.py, and writes the same folder
+    python examples/grpo.py            # takes the options of ppo_demo.py, and writes the same folder
     python examples/grpo.py --baseline rloo
 
 Neither has a critic: every token of a response gets the same advantage, from the prompt's other samples.

@@ -32,9 +32,9 @@ from ppo_support.training.models import load_config, load_tokenizer, stop_ids
 from ppo_support.training.rollouts import roll_out
 from ppo_tools import common
 
-SHARED = """model reward reward_weights reward_label reward_format reward_base prompts prompt_field system_prompt
-chat_template chat_template_kwargs max_prompt_tokens max_new_tokens temperature stop device precision
-micro_batch_tokens compile plain seed"""
+SHARED = """model reward reward_weights reward_label reward_format reward_base prompts prompt_field
+system_prompt chat_template chat_template_kwargs max_prompt_tokens max_new_tokens temperature stop device
+precision micro_batch_tokens compile plain seed"""
 WINDOW = 128  # prompts that are sampled and written together
 GREEDY = 1e-6  # a temperature at which only the likeliest token is left
 
@@ -137,9 +137,7 @@ def evaluate(argv: list[str] | None = None) -> dict[str, tuple[float, float]]:
 
     say(f"On {len(rows)} prompts, {'greedy' if greedy else 'sampled'}, with standard errors:")
     for name, (mean, error) in (results := summary(rows)).items():
-        say(
-            f"  {mean:+8.3f} +- {error:.3f}  {'log ratio, which is no KL when greedy' if name == 'kl' and greedy else name}"
-        )
+        say(f"  {mean:+8.3f} +- {error:.3f}  {'log ratio' if name == 'kl' and greedy else name}")
     say(f"The responses are in {path}")
     return results
 

@@ -46,4 +46,4 @@ def settings(files, tmp_path):
 def no_curves(request, monkeypatch):
     """Drawing takes longer than a tiny run, so only the tests marked for it draw."""
     if "curves" not in request.keywords:
-        monkeypatch.setattr("ppo_support.run.run.plot_curves", lambda folder: None)
+        monkeypatch.setattr("ppo_support.run.journal.plot_curves", lambda folder: None)

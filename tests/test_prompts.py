@@ -214,9 +214,11 @@ def test_the_layouts_that_people_have(tmp_path):
 
 
 def test_what_a_template_would_garble_is_refused_with_its_line(settings):
-    chatml = "{% for m in messages if m.role != 'critic' %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
-    strict = "{% for m in messages %}{{ raise_exception('alternate') if m.role == (loop.previtem or {}).role }}{% endfor %}"
-    text = tiny.tokenizer(strict + chatml + "{{ '<|im_start|>assistant\n' if add_generation_prompt }}")
+    chatml = "{% for m in messages if m.role != 'critic' %}"
+    chatml += "<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    text = tiny.tokenizer(
+        tiny.ALTERNATING + chatml + "{{ '<|im_start|>assistant\n' if add_generation_prompt }}"
+    )
     text.add_tokens(["<|im_start|>", "<|im_end|>"], special_tokens=True)
     settings |= {"model": tiny.language_model(), "tokenizer": text}
     for prompts, message in [

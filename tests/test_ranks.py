@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-import ppo_support.run.run
+import ppo_support.run.journal
 import tiny
 from ppo_support.errors import exit_with_message
 from ppo_support.training import ranks
@@ -69,7 +69,7 @@ if __name__ == "__main__":
     folder = Path(settings["out"]).parent
     ranks.start(torch.device("cpu"))
     stop, ranks.stop = ranks.stop, lambda *_: None
-    ppo_support.run.run.plot_curves = lambda *_: None
+    ppo_support.run.journal.plot_curves = lambda *_: None
     torch.save(updates(settings), folder / f"{ranks.rank()}.pt")
     tiny.run(**settings | STATEFUL | {"out": folder / "whole"})
     tiny.run(**settings | STATEFUL | {"out": folder / "resumed", "steps": 2})

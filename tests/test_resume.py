@@ -41,8 +41,8 @@ def test_two_steps_and_two_more_equal_four(settings, tmp_path, changes):
 
 KILLER = """
 import os, signal, sys
-import peft, ppo_demo, ppo_support.run.run, torch, transformers.models.llama.modeling_llama
-ppo_support.run.run.plot_curves = lambda folder: None
+import peft, ppo_demo, ppo_support.run.journal, torch, transformers.models.llama.modeling_llama
+ppo_support.run.journal.plot_curves = lambda folder: None
 torch.set_num_threads(1)  # a process with threads cannot fork
 out, arguments = sys.argv[1], sys.argv[2:]
 

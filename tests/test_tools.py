@@ -157,8 +157,9 @@ def test_pairs_that_overlap_or_read_the_same_are_left_out(files, tmp_path):
 
 
 def test_pairs_that_the_template_cannot_show_are_refused_by_line(files, tmp_path):
-    strict = "{% for m in messages %}{{ raise_exception('alternate') if m.role == (loop.previtem or {}).role }}{% endfor %}"
-    model = tiny.save(tmp_path / "strict", tiny.language_model(), tiny.tokenizer(strict + tiny.TEMPLATE))
+    model = tiny.save(
+        tmp_path / "strict", tiny.language_model(), tiny.tokenizer(tiny.ALTERNATING + tiny.TEMPLATE)
+    )
     for name, message in [
         ("two_turns.jsonl", r"line \d+: the chat template refuses"),
         ("tool_pairs.jsonl", "line 1: 'tool"),

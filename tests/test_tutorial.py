@@ -2,14 +2,16 @@ import re
 
 import pytest
 
-from benchmarks.tutorial import PAGE, run_page
+from benchmarks.tutorial import PAGE, WHY, run_page
 
 NUMBER = re.compile(r"-?\d+\.?\d*")
 
 
-@pytest.mark.download
-def test_the_tutorial_prints_what_it_shows():
-    text = PAGE.read_text(encoding="utf-8")
+@pytest.mark.parametrize(
+    "page", [pytest.param(PAGE, marks=pytest.mark.download), WHY], ids=["tutorial", "why"]
+)
+def test_the_page_prints_what_it_shows(page):
+    text = page.read_text(encoding="utf-8")
     outputs, _ = run_page(text)
     assert len(outputs) == text.count("```python")
     for printed, shown in outputs:

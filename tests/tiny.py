@@ -30,6 +30,8 @@ TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}[{{ m.role[0] }}]{{ m.content }}{{ eos_token }}{% endfor %}"
     "{% if add_generation_prompt %}[a]{% endif %}"
 )
+ALTERNATING = "{% for m in messages %}{{ raise_exception(0) if m.role == (loop.previtem or {}).role }}"
+ALTERNATING += "{% endfor %}"
 FAMILIES = ["qwen2", "qwen3", "llama", "gpt2", "gpt_neox", "mistral", "gemma2", "phi", "opt", "bloom"]
 SPECIAL_SIZES = {
     "gpt2": {"intermediate_size": None, "num_key_value_heads": None},

@@ -1,4 +1,4 @@
-"""Faster decoders for Actor.generate. Each gives the logits of actor.py's own, for the rows that still run."""
+"""Faster decoders for Actor.generate. Each gives the logits of actor.py's own, for rows that still run."""
 
 from collections.abc import Callable
 from typing import Any
@@ -133,7 +133,7 @@ def can_capture(device: torch.device) -> bool:
 
 
 def run_and_capture(step: Callable[[], Tensor], device: torch.device) -> tuple[Tensor, Callable[[], Tensor]]:
-    """Takes the step once, which also warms its kernels up. Returns its result, and a way to take it again."""
+    """Takes the step once, which warms its kernels up. Returns its result, and a way to take it again."""
     result = step()
     if not can_capture(device):
         return result, step

@@ -22,7 +22,7 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 
 BLOCK = 64  # queries that share a list of keys: few enough that most of the packed row is out of sight
 MAX_WIDTH = 1024  # longer rows go to SDPA, which does not store its attention weights
-grouped_sdpa = functools.partial(scaled_dot_product_attention, enable_gqa=True)
+grouped_sdpa: Any = functools.partial(scaled_dot_product_attention, enable_gqa=True)
 
 
 @dataclass

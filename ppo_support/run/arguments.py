@@ -102,7 +102,7 @@ def read_config(path: Path) -> dict[str, Any]:
     if not isinstance(config, dict):
         raise UserError(f"{path} must map options to values")
     if "versions" in config and "normalize" not in config:  # format 1, whose runs had these settings
-        config |= {"normalize": "advantages", "critic_layers": "all"}
+        config |= {"normalize": "advantages", "critic_layers": "all", "reward": [config["reward"]]}
     return config
 
 
@@ -132,10 +132,8 @@ def resolve_options(options_class: type[Options], given: dict[str, Any]) -> tupl
         given[name] = list(map(absolute, given[name])) if name == "reward" else absolute(given[name])
 
     if given.get("resume"):
-        if "out" not in given or not (path := Path(given["out"], "config.json")).exists():
-            raise UserError(
-                f"--resume needs --out with a run's folder, but {given.get('out', '.')}/config.json does not exist"
-            )
+        if not (path := Path(given.get("out", ""), "config.json")).exists() or "out" not in given:
+            raise UserError(f"--resume needs --out with a run's folder, but {path} does not exist")
         saved = vars(options_class(**options_in(path, options_class)))
         if conflicts := [name for name in given if name not in CHANGEABLE and given[name] != saved[name]]:
             was = ", ".join(f"{flag(name)} {saved[name]}" for name in conflicts)

@@ -6,6 +6,8 @@ from typing import Any, TypedDict
 import torch
 
 from ppo_support.errors import UserError, explained
+from ppo_support.options import flag
+from ppo_support.run.arguments import RATES
 from ppo_support.run.storage import replacing
 from ppo_support.training.optimizer import Optimizer, scheduled
 
@@ -41,6 +43,21 @@ def read_checkpoint(path: Path, config: dict[str, Any]) -> tuple[dict[str, Any],
                 saved["step"], config["steps"], config["warmup_steps"], config["schedule"], saved["state"]
             )
         return saved.pop("learners"), saved
+
+
+def changes(
+    was: dict[str, str], now: dict[str, str], before: dict[str, Any], config: dict[str, Any]
+) -> list[str]:
+    """Compares two identities and two configurations. Says what may differ, and refuses the rest."""
+    refused = [name for name in was if now[name] != was[name] and name != "code"]
+    if "--model" not in was:  # format 1 knows these only by their paths
+        refused += [flag(name) for name in ("model", "reward", "reward_base") if config[name] != before[name]]
+    if refused:
+        raise UserError(f"since this run started, these have changed: {', '.join(refused)}. Start a new run.")
+    rates = [name for name in RATES if config[name] != before[name]]
+    notes = [f"{flag(name)} changes from {before[name]} to {config[name]}." for name in rates]
+    notes += ["The reward's code has been edited."] * (was.get("code", now["code"]) != now["code"])
+    return [note.replace("None", "its default") for note in notes]
 
 
 def load_learners(learners: dict[str, Any], optimizers: dict[str, Optimizer]) -> None:

@@ -12,6 +12,7 @@ from typing import Any
 from ppo_support.errors import UserError
 from ppo_support.fast import return_freed_memory
 from ppo_support.run.storage import check_disk, locked, remove, replacing
+from ppo_support.text.task import Task
 from ppo_support.training.models import merged, save_for_sampling
 from ppo_support.training.optimizer import Optimizer
 
@@ -66,20 +67,17 @@ def check_room(folder: Path, optimizers: dict[str, Optimizer], checkpoints: bool
     check_disk(folder, needed, "Choose another --out, or use --save-every 0 or --lora-rank.")
 
 
-def save_policy(
-    folder: Path, adapter: Path, optimizer: Optimizer, tokenizer: Any, base: Any, digest: str
-) -> None:
+def save_policy(path: Path, optimizer: Optimizer, task: Task, base: Any) -> None:
     """In float32. With LoRA the adapter is saved too, and merged into `base`, a model or its name."""
     actor: Any = optimizer.model
+    adapter = path.with_name({"model": "adapter", "best": "best-adapter"}[path.name])
     with optimizer.float32_in_model():
         if wrapper := vars(model := actor.model).get("adapter"):
-            wrapper.peft_config["default"].base_model_name_or_path = (
-                base if isinstance(base, str) else base.name_or_path
-            )
+            wrapper.peft_config["default"].base_model_name_or_path = getattr(base, "name_or_path", base)
             with replacing(adapter) as partial:
                 wrapper.save_pretrained(partial, save_embedding_layers=False)
-                tokenizer.save_pretrained(partial)
+                task.chat.tokenizer.save_pretrained(partial)
             return_freed_memory()
-            model = merged(adapter, base, digest)
-        with replacing(folder) as partial:
-            save_for_sampling(partial, model, tokenizer, actor.temperature, actor.eos_token_ids)
+            model = merged(adapter, base, task.identity["--model"])
+        with replacing(path) as partial:
+            save_for_sampling(partial, model, task.chat.tokenizer, actor.temperature, actor.eos_token_ids)

@@ -1,35 +1,27 @@
 """Turns options into a task, a model and its hardware. The quick checks come first."""
 
-import hashlib
-import inspect
-import json
-from collections.abc import Iterable
-from contextlib import suppress
 from datetime import datetime
-from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
 from ppo_support.errors import UserError
-from ppo_support.fast import accelerate, tune_cpu_memory
+from ppo_support.fast import tune_cpu_memory
 from ppo_support.options import NoCriticOptions, Options
 from ppo_support.own import Actor
+from ppo_support.run.reward_sources import load_rewards
 from ppo_support.text import optimist
-from ppo_support.text.chat import Chat, fixed_date
-from ppo_support.text.functions import load_function, names_a_function
+from ppo_support.text.chat import Chat
 from ppo_support.text.prompts import Prompt, read_prompts, split, wording
 from ppo_support.text.readers import find_column
-from ppo_support.text.reward_models import check_embedded, is_state_dict, load_reward_model
-from ppo_support.text.rewards import ModelReward, Reward, Rewards
-from ppo_support.text.task import PromptOrder, Task
+from ppo_support.text.reward_models import check_embedded
+from ppo_support.text.rewards import ModelReward, Rewards
+from ppo_support.text.task import PromptOrder, Task, digest
 from ppo_support.training import ranks
 from ppo_support.training.hardware import (
     TRIAL_TEXT,
     Hardware,
     choose_dtype,
-    place_scorer,
     policy_suits_bfloat16,
 )
 from ppo_support.training.memory import Plan, choose_micro_batch
@@ -71,11 +63,8 @@ def load_policy(source: Any, task: Task, hardware: Hardware, precision: str) -> 
     model, tokenizer = load_causal_lm(source), task.chat.tokenizer
     check_embedded([task.top_token], tokenizer, model.get_input_embeddings().num_embeddings)
     ids = tokenizer.encode(TRIAL_TEXT)[: getattr(model.config, "max_position_embeddings", None)]
-    if (
-        precision == "auto"
-        and hardware.dtype == torch.bfloat16
-        and not policy_suits_bfloat16(Actor(model), ids)
-    ):
+    is_chosen = precision == "auto" and hardware.dtype == torch.bfloat16
+    if is_chosen and not policy_suits_bfloat16(Actor(model), ids):
         hardware.dtype = torch.float32
     return model
 
@@ -89,13 +78,6 @@ def load_prompts(options: Options, objects: dict[str, Any]) -> tuple[list[Prompt
         built_in = read_prompts(optimist.prompts(optimist.HELD_OUT_TOPICS))
         return read_prompts(optimist.prompts(optimist.TRAINING_TOPICS)), held_out or built_in
     return (training, held_out) if held_out else split(training)
-
-
-def digest(texts: Iterable[str]) -> str:
-    hashed = hashlib.sha256()
-    for text in texts:
-        hashed.update(text.encode(errors="backslashreplace"))
-    return hashed.hexdigest()
 
 
 def make_task(
@@ -119,24 +101,18 @@ def make_task(
     for prompt in held_out:  # `Answer` there is `answer` here
         matches = {name: find_column(prompt.columns, name) for name in columns}
         prompt.columns.update({name: prompt.columns[match] for name, match in matches.items() if match})
-    identity = {
-        "--prompts or --eval-prompts": digest(prompt.identity() for prompt in training + held_out),
-        "the prompts' other columns": digest(
-            str(sorted(map(str, p.columns.items()))) for p in training + held_out
-        ),
-        "the tokenizer or its template": digest(
-            map(str, [tokenizer.chat_template, sorted(tokenizer.get_vocab().items())])
-        ),
-    }
-    rewards = Rewards(load_rewards(options, objects.get("reward", {}), device, started, identity), columns)
+    functions, identity = load_rewards(options, objects.get("reward", {}), device, started)
+    everything, vocabulary = training + held_out, sorted(tokenizer.get_vocab().items())
+    identity["--prompts or --eval-prompts"] = digest(prompt.identity() for prompt in everything)
+    identity["the prompts' other columns"] = digest(sorted(map(str, p.columns.items())) for p in everything)
+    identity["the tokenizer or its template"] = digest([tokenizer.chat_template, vocabulary])
+    rewards = Rewards(functions, columns)
     rewards.check_columns(held_out if options.eval_prompts and options.eval_every else [])
 
     notes, aside = [], {wording(prompt.content) for prompt in held_out}
     others = [prompt for prompt in training if wording(prompt.content) not in aside]
-    if others and len(others) < len(training):
-        notes.append(
-            f"{len(training) - len(others)} prompts are also held out, and are left out of training."
-        )
+    if others and (overlap := len(training) - len(others)):
+        notes.append(f"{overlap} prompts are also held out, and are left out of training.")
     limit = options.max_prompt_tokens or PROMPT_LIMIT
     order = PromptOrder(others or training, options.seed, chat, None if options.max_prompt_tokens else limit)
     sizes = (options.batch_size, options.samples_per_prompt, limit, options.max_new_tokens)
@@ -159,9 +135,8 @@ def check_lengths(task: Task, config: Any, needed: int) -> int:
         longest, cut, task.top_token = max(longest, len(ids)), cut + was_cut, max(task.top_token, *ids)
     if count := cut or seen - len(prompts):
         fate = "lose their left end" if cut else "are left out"
-        task.notes.append(
-            f"{count} of the first {seen} prompts are over {limit} tokens and {fate}: see --max-prompt-tokens."
-        )
+        which = f"{count} of the first {seen} prompts"
+        task.notes.append(f"{which} are over {limit} tokens and {fate}: see --max-prompt-tokens.")
     longest = limit if len(order.kept) < needed and order.drawn < len(order.prompts) else longest
     context = getattr(config.get_text_config(), "max_position_embeddings", None)
     if context and longest + task.max_new_tokens > context:
@@ -170,55 +145,3 @@ def check_lengths(task: Task, config: Any, needed: int) -> int:
             f"context of {context}: lower --max-new-tokens or --max-prompt-tokens"
         )
     return longest
-
-
-def load_rewards(
-    options: Options,
-    objects: dict[int, Any],
-    device: torch.device,
-    started: datetime,
-    identity: dict[str, str],
-) -> list[Reward]:
-    """Adds to `identity` what each reward is. A function is known by its name, and its code may be mended."""
-    rewards: list[Reward] = []
-    kinds, code, loaded_a_model = [], [], False
-    for i, source in enumerate(options.reward):
-        scorer: Any = objects.get(i)
-        if scorer is None and not names_a_function(source):
-            text_format = None if options.reward_format == "auto" else options.reward_format
-            base = options.reward_base if is_state_dict(source) or len(options.reward) == 1 else None
-            scorer, loaded_a_model = load_reward_model(source, options.reward_label, text_format, base), True
-            name, scorer.template_kwargs = Path(source).name, fixed_date(scorer.tokenizer, started)
-            kinds.append(weights_digest(scorer) + str(scorer.tokenizer.chat_template))
-            place_scorer(scorer, device, options.precision)
-            function = ModelReward(scorer if options.plain else accelerate(scorer))
-        elif isinstance(scorer, nn.Module) and hasattr(
-            scorer, "text_format"
-        ):  # ours, or a copy of reward.py's
-            name, function = "model", ModelReward(scorer)
-            kinds.append(weights_digest(scorer) + json.dumps([scorer.text_format, scorer.label]))
-        else:
-            function = load_function(source) if scorer is None else scorer
-            inner = getattr(function, "func", function)  # of a functools.partial
-            name = (
-                source.rpartition(":")[2]
-                if scorer is None
-                else getattr(inner, "__name__", type(inner).__name__)
-            )
-            kinds.append(weights_digest(scorer) if isinstance(scorer, nn.Module) else name)
-            with suppress(OSError, TypeError):  # a function typed at a prompt has no source
-                code.append(
-                    Path(source.rpartition(":")[0]).read_bytes().hex()
-                    if ".py:" in source
-                    else inspect.getsource(inner)
-                )
-        name += f"_{i + 1}" * any(name == other.name for other in rewards)
-        rewards.append(Reward(name, function, options.reward_weights[i] if options.reward_weights else 1.0))
-    if not loaded_a_model and (
-        options.reward_label or options.reward_base or options.reward_format != "auto"
-    ):
-        raise UserError(
-            "--reward-label, --reward-format and --reward-base are for a reward model given by name"
-        )
-    identity |= {"--reward": digest(kinds), "code": digest(code)}
-    return rewards

@@ -1,10 +1,9 @@
-"""What people watch while a run goes on: warnings, responses before and after, curves and trackers."""
+"""What people watch while a run goes on: warnings, responses before and after, and curves.png."""
 
 import gc
 from pathlib import Path
-from typing import Any
 
-from ppo_support.errors import explained, require, say
+from ppo_support.errors import say
 from ppo_support.own import text
 from ppo_support.run.report import CURVES, first_and_last
 from ppo_support.run.storage import read_log
@@ -20,7 +19,7 @@ def reasons_not_to_learn(metrics: list[dict[str, float]], patience: int = 3) -> 
         "samples.jsonl, or give partial credit, easier prompts or more --samples-per-prompt.": (
             not any(row.get("signal_fraction", 1) for row in metrics)
         ),
-        "Nearly every response hits the length cap, so the reward sees unfinished text. Unless you mean that, "
+        "Nearly every response hits the length cap, so the reward sees cut text. Unless you mean that, "
         "raise --max-new-tokens, or set --stop or --unfinished-penalty.": recent["finished_fraction"] < 0.05,
         "Entropy has collapsed: a prompt's responses hardly differ, so little more can be learned. If the "
         "reward is still low, raise --kl-coef or --temperature, or lower --lr.": recent["entropy"] < 0.05,
@@ -63,32 +62,3 @@ def plot_curves(folder: Path) -> None:
     figure.savefig(folder / "curves.png")
     del figure, axes
     gc.collect()  # a figure is full of cycles, and holds 20 MB that would pile up with each checkpoint
-
-
-class Tracker:
-    """--report-to"""
-
-    def __init__(self, kind: str, folder: Path, config: dict[str, Any], first_step: int) -> None:
-        self.board: Any = None
-        self.wandb: Any = None
-        if kind == "tensorboard":
-            writer = require("torch.utils.tensorboard", "tensorboard").SummaryWriter
-            self.board = writer(folder / "tensorboard", purge_step=first_step)
-        if kind == "wandb":
-            with explained("cannot start Weights & Biases"):
-                self.wandb = require("wandb").init(
-                    dir=folder, name=folder.name, group=folder.name, config=config
-                )
-
-    def log(self, prefix: str, step: int, metrics: dict[str, float]) -> None:
-        named = {f"{prefix}/{name}": value for name, value in metrics.items()}
-        for name, value in named.items() if self.board else ():
-            self.board.add_scalar(name, value, step)
-        if self.wandb:
-            self.wandb.log(named, step=step)
-
-    def close(self) -> None:
-        if self.board:
-            self.board.close()
-        if self.wandb:
-            self.wandb.finish()

@@ -9,7 +9,7 @@ PROMPT_SETTINGS = {"max_new_tokens": 32}
 # The sentiment model never sees the prompt, and its unclipped log-odds pay most for an empty "It's great!".
 REWARD_SETTINGS = {
     "reward": [SENTIMENT, f"{__name__}:off_topic"],
-    "reward_weights": [1.0, -8.0],
+    "reward_weights": [1.0, -7.0],
     "score_clip": 5.0,
     "unfinished_penalty": 1.0,
     "steps": 24,

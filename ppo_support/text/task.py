@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import torch
@@ -10,6 +11,13 @@ from ppo_support.errors import UserError
 from ppo_support.text.chat import Chat
 from ppo_support.text.prompts import Prompt
 from ppo_support.text.rewards import Rewards
+
+
+def digest(parts: Iterable[object]) -> str:
+    hashed = hashlib.sha256()
+    for part in parts:
+        hashed.update(str(part).encode(errors="backslashreplace"))
+    return hashed.hexdigest()
 
 
 def seed_for(*parts: object) -> int:

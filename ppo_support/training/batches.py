@@ -22,7 +22,7 @@ Result = TypeVar("Result")
 
 
 def within_memory(hardware: Hardware, work: Callable[[], Result], model: nn.Module | None = None) -> Result:
-    """Out of memory, it drops the model's half-summed gradient, and starts over in passes of half the size."""
+    """Out of memory, it drops the half-summed gradient, and starts over in passes of half the size."""
     while True:
         try:
             return work()
@@ -70,7 +70,7 @@ class Batch:
             1, sum(len(episode.response_ids) for episode in self.episodes if episode.score is not None)
         )
 
-    def scores(self) -> tuple[Tensor, Tensor]:
+    def earned(self) -> tuple[Tensor, Tensor]:
         """The scores [B], NaN where there is none, and the parts of them [B, A] that single tokens earned."""
         totals = [torch.nan if episode.score is None else episode.score for episode in self.episodes]
         scores, width = torch.tensor(totals, dtype=torch.float64, device="cpu"), self.action_mask.shape[1]
@@ -78,7 +78,7 @@ class Batch:
         return scores, scores.new_tensor(parts) + 0 * scores[:, None]
 
     def signal(self, advantages: Tensor) -> float:
-        """How far a mean over actions of A * log pi moves, if each response's log-prob moves a nat its way."""
+        """How far the mean of A * log pi moves, if each response's log-prob moves a nat its way."""
         mean_square = (advantages * self.action_mask).square().sum().item() / self.count_actions()
         return mean_square**0.5 * len(self.episodes) / self.count_actions()
 
@@ -113,7 +113,7 @@ class Batch:
     def minibatches(
         self, count: int, group: int, generator: torch.Generator, unit: int = 1
     ) -> Iterator[Self]:
-        """A random split. Each prompt's `group` of samples stays adjacent; a `unit` of rows is never parted."""
+        """A random split. A prompt's `group` of samples stays adjacent; a `unit` is never parted."""
         groups = torch.arange(len(self.episodes), device="cpu").view(-1, group)
         units = groups[torch.randperm(len(groups), generator=generator, device="cpu")].view(-1, unit)
         return (self.select(part.flatten().tolist()) for part in units.tensor_split(count))

@@ -13,7 +13,7 @@ from ppo_support.training import ranks
 
 
 def scheduled(step: int, steps: int, warmup: int, shape: str, state: dict[str, float]) -> float:
-    """The share of the learning rate, for steps from 1: a linear warm-up, then constant or falling to zero."""
+    """The share of the rate, for steps from 1: a linear warm-up, then constant or falling to zero."""
     if step <= warmup:
         return step / warmup
     done = (step - 1 - warmup) / (steps - warmup)

@@ -54,10 +54,3 @@ def measure_policy(actor: Actor, reference: Actor, batch: Batch) -> tuple[Tensor
     metrics["kl"] = (log_probs - ref_log_probs).sum(-1).mean().item()  # nats a response
     metrics["entropy"] = entropy.sum(-1).mean().item() / metrics["response_tokens"]  # nats a token
     return log_probs, ref_log_probs, metrics
-
-
-def evaluate(
-    actor: Actor, reference: Actor, task: Task, hardware: Hardware, generator: torch.Generator
-) -> tuple[list[Episode], dict[str, float]]:
-    batch = roll_out(actor, task.held_out, task, hardware, generator)
-    return batch.episodes, measure_policy(actor, reference, batch)[2]
