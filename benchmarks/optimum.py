@@ -104,7 +104,7 @@ def train(algorithm_class: Any = ppo_demo.PPO, **changes: Any) -> tuple[Any, lis
     settings |= {"steps": 120, "batch_size": 256, "max_new_tokens": 3, "kl_coef": BETA, "lr": 5e-3}
     settings |= {"schedule": "linear", "device": "cpu", "precision": "fp32", "eval_every": 0}
     if algorithm_class is ppo_demo.PPO:
-        settings |= {"critic_lr": 5e-3, "samples_per_prompt": 1}
+        settings |= {"critic_lr": 2e-3, "samples_per_prompt": 1, "critic_layers": "all"}
     with tempfile.TemporaryDirectory() as folder:
         ppo_demo.train(Watched, out=folder, **settings | changes)
     return algorithms[0], [*distances, distance_to_optimum(algorithms[0])]

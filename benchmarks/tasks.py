@@ -52,8 +52,8 @@ def owners() -> list[dict[str, Any]]:
 
 SENTENCES = [row(template.format(topic)) for topic in TOPICS for template in optimist.TEMPLATES]
 TASKS = {
-    "sparse": Task(SENTENCES, says_but, 0.8, 12, 1.2e-4),
+    "sparse": Task(SENTENCES, says_but, 0.8, 12, 2.4e-4),
     "fragile": Task(sums(), ends_with_the_answer, 0.6, 12, 3e-5),
-    "dense": Task(SENTENCES, optimist.SENTIMENT, 7.0, 12, 1.2e-4),
-    "held-out": Task(owners(), names_and_stops, 0.8, 12, 6e-5),
+    "dense": Task(SENTENCES, optimist.SENTIMENT, 7.0, 12, 2.4e-4),
+    "held-out": Task(owners(), names_and_stops, 0.8, 12, 1.2e-4),
 }

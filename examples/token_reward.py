@@ -50,13 +50,13 @@ def curve(reward: Callable, seed: int, steps: int, **options: Any) -> list[float
     digits = transformers.PreTrainedTokenizerFast(
         tokenizer_object=Tokenizer(models.BPE({str(i): i for i in range(10)}, []))
     )
-    options |= {
+    options = {
         "prompts": ["0"],
         "max_new_tokens": LENGTH,
         "batch_size": 16,
         "eval_every": 0,
         "precision": "fp32",
-    }
+    } | options
     with tempfile.TemporaryDirectory() as out, contextlib.redirect_stdout(io.StringIO()):
         result = train(
             model=model, tokenizer=digits, reward=reward, steps=steps, seed=seed, out=out, **options
