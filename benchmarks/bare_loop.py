@@ -18,13 +18,26 @@ def seconds_a_step(is_bare: bool, steps: int = 4) -> float:
     """From the second step's start to the last one's."""
     starts, generate = [], Actor.generate
     Actor.generate = lambda *args: starts.append(now()) or generate(*args)  # type: ignore
-    work = {"model": GPT2, "prompts": bare_loop.PROMPTS, "eval_prompts": ["It"], "reward": bare_loop.SENTIMENT}
-    sizes = {"max_new_tokens": 12, "epochs": 2, "samples_per_prompt": 1, "critic_layers": "all", "kl_coef": 0.3}
+    work = {
+        "model": GPT2,
+        "prompts": bare_loop.PROMPTS,
+        "eval_prompts": ["It"],
+        "reward": bare_loop.SENTIMENT,
+    }
+    sizes = {
+        "max_new_tokens": 12,
+        "epochs": 2,
+        "samples_per_prompt": 1,
+        "critic_layers": "all",
+        "kl_coef": 0.3,
+    }
     with tempfile.TemporaryDirectory() as out, contextlib.redirect_stdout(io.StringIO()):
         if is_bare:
             bare_loop.train(steps=steps)
         else:
-            ppo_demo.train(**work, **sizes, steps=steps, precision="fp32", eval_every=0, save_every=0, out=out)
+            ppo_demo.train(
+                **work, **sizes, steps=steps, precision="fp32", eval_every=0, save_every=0, out=out
+            )
     return (starts[-1] - starts[1]) / (steps - 2)
 
 
