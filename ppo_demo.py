@@ -147,22 +147,21 @@ def value_loss(
 # 4. The step size.
 
 
-def found_rate(gradient_sum: float, signal: float, entropy: float, state: State, nats: float = 10) -> float:
-    """A learning rate at which an update moves a response's log-prob by about `nats`, and later by less.
+def found_rate(gradient_sum: float, signal: float, entropy: float, state: State, reach: float = 8) -> float:
+    """A learning rate at which an update moves a response's log-prob by about `reach * entropy` nats.
 
     Adam moves each weight by about lr, and so the loss by lr * sum |gradient|. `signal` is how far the loss
     moves for one nat. Their ratio, the slope, holds all that differs between models, adapters and lengths.
+    A policy that is sure has most to lose, so the step shrinks with the least entropy of a token so far.
     """
     if gradient_sum and signal and entropy:
         state["updates"] = state.get("updates", 0) + 1
         state["slopes"] = state.get("slopes", 0) + (gradient_sum / signal) ** 2
-        state.setdefault("first_entropy", entropy)
-        state["least_entropy"] = min(entropy, state.get("least_entropy", entropy))
+        state["entropy"] = min(entropy, state.get("entropy", 3))  # more than 3 nats earns no more
     if "updates" not in state:
         return 0.0
     slope = math.sqrt(state["slopes"] / min(state["updates"], 12))  # from then on it grows, like sqrt(n)
-    undecided = state["least_entropy"] / state["first_entropy"]  # a policy that is sure has most to lose
-    return min(nats / slope, 3e-3) * undecided  # past that rate, slopes no longer predict a step
+    return min(reach / slope, 1e-3) * state["entropy"]  # past that rate, slopes no longer predict a step
 
 
 # 5. PPO: learn from one batch of episodes.

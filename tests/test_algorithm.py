@@ -239,16 +239,16 @@ def test_leave_one_out_by_its_definition(seed):
 def test_the_found_rate_by_hand():
     state = {}
     assert found_rate(0, 0, 2, state) == 0
-    rates = [found_rate(5e4, 0.5, 2, state) for _ in range(48)]
+    rates = [found_rate(8e4, 0.5, 2, state) for _ in range(48)]
     assert rates[:12] == pytest.approx([1e-4] * 12) and rates[-1] == pytest.approx(5e-5)
     assert found_rate(1e-9, 0.5, 0.2, state) == pytest.approx(5e-6)  # a collapsed policy cannot raise it
     assert found_rate(1e-9, 0.5, 9, state) == pytest.approx(5e-6)  # nor can one that falls apart
-    assert found_rate(1, 1, 1, {}) == 3e-3
+    assert found_rate(1, 1, 9, {}) == pytest.approx(3e-3)
 
 
 @pytest.mark.parametrize("changes", [{}, {"lora_rank": 2}, {"lora_rank": 8, "lora_alpha": 1}])
 def test_the_found_rate_moves_any_model_as_far_as_it_says(settings, changes, monkeypatch):
-    monkeypatch.setattr(ppo_demo, "found_rate", functools.partial(found_rate, nats=0.05))
+    monkeypatch.setattr(ppo_demo, "found_rate", functools.partial(found_rate, reach=0.05 / 3))  # entropy is over 3
     ppo, batch = build(settings, lr=None, **changes), tiny.batch([(3, 5)] * 8)
     for row, episode in enumerate(batch.episodes):
         episode.score = row % 2
