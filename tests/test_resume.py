@@ -31,7 +31,7 @@ def lengths(completions):
     return [len(set(text.lower())) for text in completions]
 
 
-@pytest.mark.parametrize("changes", [{}, {"lora_rank": 4, "precision": "bf16"}])
+@pytest.mark.parametrize("changes", [{"epochs": 2, "minibatches": 2}, {"lora_rank": 4, "precision": "bf16"}])
 def test_two_steps_and_two_more_equal_four(settings, tmp_path, changes):
     settings |= STATEFUL | changes
     out = tiny.run(**settings | {"steps": 2})

@@ -22,19 +22,13 @@ Row = dict[str, Any]
 CURVES = {  # curves.png has the first six
     "reward": ("reward", "Rises, and the held-out dots rise with it."),
     "kl": ("KL (nats a response)", "Grows slowly and levels off. A steep climb often means a hacked reward."),
-    "entropy": (
-        "entropy (nats a token)",
-        "Falls gently. At 0 nothing new is tried; a jump is a crash.",
-    ),
+    "entropy": ("entropy (nats a token)", "Falls gently. At 0 nothing new is tried; a jump is a crash."),
     "response_tokens": ("tokens a response", "Stays clear of the cap, unless the reward asks for length."),
     "value_loss": ("value loss", "Stays level or falls."),
     "clip_fraction": ("share clipped", "0 with one update a step; otherwise below about 0.3."),
-    "explained_variance": (
-        "explained variance",
-        "Rises as the critic learns how responses will end.",
-    ),
+    "explained_variance": ("explained variance", "Rises as the critic learns how responses will end."),
     "signal_fraction": ("share with a signal", "Above 0 while there is something to learn."),
-    "lr": ("learning rate", "Level at first, then falls, unless you have set it."),
+    "lr": ("learning rate", "Falls with the entropy, unless you have set it."),
 }
 POINTS, CREDIT_STEPS, TOKENS = 200, 6, 400  # the most that a curve, the page and a response show
 
@@ -78,8 +72,8 @@ def chart(title: str, hint: str, x: str, y: str, logs: list[list[list[Row]]]) ->
     if not len(everything := np.concatenate([line for run in series for line in run])):
         return None
     low, high = everything.min(0), everything.max(0)
-    scale = 100 / np.where(high > low, high - low, 1)
-    runs = [[[f"{a:.1f},{100 - b:.1f}" for a, b in (line - low) * scale] for line in run] for run in series]
+    scale, flat = 100 / np.where(high > low, high - low, 1), 50 * (high == low)
+    runs = [[[f"{a:.1f},{100 - b:.1f}" for a, b in (line - low) * scale + flat] for line in run] for run in series]
     return {"title": title, "hint": hint, "x": x, "low": low, "high": high, "runs": runs}
 
 

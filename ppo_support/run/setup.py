@@ -51,6 +51,7 @@ def set_up(
         0 if isinstance(options, NoCriticOptions) else options.critic_layers,
         options.gradient_checkpointing,
         sum(weight.nbytes for scorer in scorers for weight in scorer.parameters()),
+        device.type != "cuda",
     )
     hardware = Hardware(device, plan.dtype, choose_micro_batch(plan, device, options.micro_batch_tokens))
     model = load_policy(objects.get("model", options.model), task, hardware, options.precision)

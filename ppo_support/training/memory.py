@@ -25,6 +25,7 @@ class Plan:
     critic_layers: int | str  # 0 for no critic
     recompute: bool
     other_bytes: int = 0  # reward models
+    on_host: bool = False  # where loading and saving also count
 
     def __post_init__(self) -> None:
         with torch.device("meta"), explained("cannot build the model"):
@@ -51,7 +52,8 @@ class Plan:
         held = size * self.weights + (12 + size % 4) * (actor + critic) + 4 * actor
         tokens = min(max(micro_batch_tokens, self.row_tokens), self.batch_size * self.row_tokens)
         head = 0 if self.lora_rank else (4 + size) * self.embeddings  # its gradient, before it is added up
-        return RUNTIME + self.other_bytes + held + max(head, tokens * self.token_bytes())
+        loading = 8 * self.weights * self.on_host  # in float32, beside its file and a rounded copy
+        return RUNTIME + self.other_bytes + max(loading, held + max(head, tokens * self.token_bytes()))
 
 
 def capacity(device: torch.device) -> float:
