@@ -18,7 +18,8 @@ def share_of_sevens(seed: int, **options: Any) -> float:
         shares.append(fmean(ids.count(7) / len(ids) for ids in completion_ids))
         return [3 * int(prompt) + ids.count(7) for prompt, ids in zip(prompts, completion_ids, strict=True)]
 
-    curve(reward, seed, 40, prompts=list("0123456789"), samples_per_prompt=1, max_new_tokens=4, **options)
+    work = {"prompts": list("0123456789"), "samples_per_prompt": 1, "max_new_tokens": 4, "kl_coef": 0}
+    curve(reward, seed, 150, **work, **options)
     return fmean(shares[-5:])
 
 
