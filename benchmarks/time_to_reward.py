@@ -6,8 +6,8 @@
     python -m benchmarks.time_to_reward sparse --trainers trl --grpo-rate 6e-5
 
 Every trainer gets 32 responses a step, 4 to a prompt, in the same precision and in a process of its own.
-A run goes on to twice its steps to the threshold, and to 20 at least; TRL's does so only for the first
-seed. Loading is not timed.
+A run goes on to twice its steps to the threshold, and to 20 at least; TRL's stops at the threshold unless
+--grpo-rate is being tried. Loading is not timed.
 """
 
 import argparse
@@ -149,7 +149,7 @@ def main() -> None:
         seconds: dict[str, list[float]] = {trainer: [] for trainer in arguments.trainers}
         for seed in arguments.seeds:
             for trainer in arguments.trainers:  # in turns, so that a drifting machine slows all alike
-                goes_on = trainer != "trl" or seed == arguments.seeds[0]
+                goes_on = trainer != "trl" or bool(arguments.grpo_rate)
                 curve = in_new_process(measure, task, trainer, seed, given, goes_on)
                 seconds[trainer].append(curve.seconds)
                 end = f"the last ten of {len(curve.rewards)} steps average {fmean(curve.rewards[-10:]):.2f}"

@@ -248,7 +248,9 @@ def test_the_found_rate_by_hand():
 
 @pytest.mark.parametrize("changes", [{}, {"lora_rank": 2}, {"lora_rank": 8, "lora_alpha": 1}])
 def test_the_found_rate_moves_any_model_as_far_as_it_says(settings, changes, monkeypatch):
-    monkeypatch.setattr(ppo_demo, "found_rate", functools.partial(found_rate, reach=0.05 / 3))  # entropy is over 3
+    monkeypatch.setattr(
+        ppo_demo, "found_rate", functools.partial(found_rate, reach=0.05 / 3)
+    )  # entropy is over 3
     ppo, batch = build(settings, lr=None, **changes), tiny.batch([(3, 5)] * 8)
     for row, episode in enumerate(batch.episodes):
         episode.score = row % 2

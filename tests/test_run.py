@@ -20,6 +20,7 @@ from benchmarks.workloads import qwen_config
 from ppo_support.errors import UserError, exit_with_message, say
 from ppo_support.options import Options
 from ppo_support.run.storage import replacing
+from ppo_support.run.watching import reasons_not_to_learn
 from ppo_support.training import memory, models
 from test_algorithm import gradients_of_one_step
 from tiny import build, close
@@ -290,6 +291,14 @@ def test_a_run_that_cannot_learn_says_why_early_and_once(settings, capsys, chang
     out = tiny.run(**settings | changes | {"steps": 5})
     assert capsys.readouterr().out.count(warning) == 1 and warning in (out / "report.html").read_text()
     assert [row["step"] for row in tiny.log(out, "notes.jsonl") if warning in row["note"]] == [3]
+
+
+def test_a_collapse_is_measured_against_the_first_entropy():
+    def warnings(*entropies):
+        return reasons_not_to_learn([{"entropy": each, "finished_fraction": 1} for each in entropies])
+
+    assert "collapsed" in warnings(2.4, 0.19, 0.11, 0.13)[0]
+    assert not warnings(0.3, 0.19, 0.11, 0.13)
 
 
 def test_a_healthy_run_gives_no_warning(settings):

@@ -73,7 +73,9 @@ def chart(title: str, hint: str, x: str, y: str, logs: list[list[list[Row]]]) ->
         return None
     low, high = everything.min(0), everything.max(0)
     scale, flat = 100 / np.where(high > low, high - low, 1), 50 * (high == low)
-    runs = [[[f"{a:.1f},{100 - b:.1f}" for a, b in (line - low) * scale + flat] for line in run] for run in series]
+    runs = [
+        [[f"{a:.1f},{100 - b:.1f}" for a, b in (line - low) * scale + flat] for line in run] for run in series
+    ]
     return {"title": title, "hint": hint, "x": x, "low": low, "high": high, "runs": runs}
 
 
