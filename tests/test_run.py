@@ -277,6 +277,8 @@ def test_qwen_is_planned_to_fit_a_16_gb_card(dtype, monkeypatch):
     plan = memory.Plan(qwen_config(), dtype, 320, 32, 0, 4, False)
     tokens = memory.choose_micro_batch(plan, torch.device("cuda"))
     assert plan.weights == 494_032_768 and tokens >= 512 and plan.peak(tokens) < 14e9
+    plan.on_host = True
+    assert memory.choose_micro_batch(plan, torch.device("cpu")) == tokens // 2
 
 
 @pytest.mark.parametrize(

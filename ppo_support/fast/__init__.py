@@ -1,6 +1,7 @@
 """Everything that changes a model only for speed, behind one call: `accelerate(model)`."""
 
 import ctypes
+import functools
 import os
 import platform
 from typing import Any, TypeVar
@@ -45,14 +46,20 @@ def fuse_gelu(backbone: nn.Module) -> None:
                 setattr(module, name, nn.GELU(approximate="tanh").train(child.training))
 
 
+@functools.cache
 def tune_cpu_memory() -> None:
     # The CPU's matrix library keeps a kernel for each shape that it has met, and our shapes keep changing.
     # Its two caches would grow to about 1 GB. It reads these when it is first used.
     os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
     os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
-    if platform.libc_ver()[0] == "glibc":  # it gives large freed blocks back, and must fault them in again
-        ctypes.CDLL(None).mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
-        ctypes.CDLL(None).mallopt(-3, 2**28)  # M_MMAP_THRESHOLD: larger blocks would leave larger holes
+    keep_freed_memory(True)
+
+
+def keep_freed_memory(keep: bool) -> None:
+    """glibc gives large freed blocks back, and must fault them in again. Kept, they leave holes instead."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(-1, 2**31 - 1 if keep else 2**26)  # M_TRIM_THRESHOLD
+        ctypes.CDLL(None).mallopt(-3, 2**28 if keep else 2**24)  # M_MMAP_THRESHOLD
 
 
 def return_freed_memory() -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ppo_support.errors import UserError
-from ppo_support.fast import tune_cpu_memory
+from ppo_support.fast import keep_freed_memory, tune_cpu_memory
 from ppo_support.options import NoCriticOptions, Options
 from ppo_support.own import Actor
 from ppo_support.run.reward_sources import load_rewards
@@ -53,6 +53,8 @@ def set_up(
         sum(weight.nbytes for scorer in scorers for weight in scorer.parameters()),
         device.type != "cuda",
     )
+    if not options.plain:
+        keep_freed_memory(not plan.crowds_host())
     hardware = Hardware(device, plan.dtype, choose_micro_batch(plan, device, options.micro_batch_tokens))
     model = load_policy(objects.get("model", options.model), task, hardware, options.precision)
     task.identity["--model"] = weights_digest(model)

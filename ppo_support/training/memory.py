@@ -55,6 +55,10 @@ class Plan:
         loading = 8 * self.weights * self.on_host  # in float32, beside its file and a rounded copy
         return RUNTIME + self.other_bytes + max(loading, held + max(head, tokens * self.token_bytes()))
 
+    def crowds_host(self) -> bool:
+        """Whether memory matters more than speed, if the run is to fit a computer with 16 GB."""
+        return self.on_host and self.peak(1) > 11 * GB
+
 
 def capacity(device: torch.device) -> float:
     """All of it, and not what is free, so that a resumed run makes the same choice."""
@@ -67,6 +71,7 @@ def choose_micro_batch(plan: Plan, device: torch.device, given: int = 0) -> int:
     """Padded tokens in a pass. Refuses a run that cannot fit."""
     memory, on_gpu = capacity(device), device.type == "cuda"
     room = max(1.5 * GB, on_gpu * (memory - 16 * GB) / 3)  # larger passes are faster only on a large GPU
+    room = 0.7 * GB if plan.crowds_host() else room
     tokens = given or (16384 if on_gpu else 2048)
     while (
         not given and tokens > 1 and (tokens * plan.token_bytes() > room or plan.peak(tokens) > 0.9 * memory)
