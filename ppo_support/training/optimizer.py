@@ -37,12 +37,10 @@ class Optimizer:
         for weight in self.working.values():
             weight.data = weight.data.to(device)
             weight.grad_dtype = torch.float32  # micro-batches add up in float32
-        for module in model.modules():
-            if type(module) is nn.Embedding and module.weight.requires_grad and module.weight.is_cpu:
-                module.sparse = True  # a pass adds only its own tokens' rows, and no copy of the whole table
-                module.weight.register_post_accumulate_grad_hook(
-                    lambda w: setattr(w, "grad", w.grad.to_dense())
-                )
+        for table in {m.weight for m in model.modules() if isinstance(m, nn.Embedding)}:
+            if table.requires_grad:  # its two uses in a pass are summed first, to spare float32 copies of it
+                table.grad_dtype = None
+                table.register_post_accumulate_grad_hook(lambda w: setattr(w, "grad", w.grad.float()))
         self.float32 = {name: weight.detach() for name, weight in self.working.items()}
         self.adam = torch.optim.AdamW(self.float32.values(), 0.0, (0.9, beta2), weight_decay=0.0, fused=True)
         self.steps_begun = 0  # tells a run whether the weights are still those of its last finished step
