@@ -216,8 +216,9 @@ def test_small_updates_survive_bfloat16(settings, tmp_path):
     assert distance("bf16") == pytest.approx(expected := distance("fp32"), rel=0.05) and expected > 5e-5
 
 
-def test_micro_batch_gradients_add_up_in_float32(settings):
-    weight = build(settings, precision="bf16").actor.model.lm_head.weight
+@pytest.mark.parametrize("name", ["lm_head.weight", "model.embed_tokens.weight"])
+def test_micro_batch_gradients_add_up_in_float32(settings, name):
+    weight = build(settings, precision="bf16").actor.model.get_parameter(name)
     for scale in (1.0, 2**-12):
         (weight.sum() * scale).backward()
     assert weight.dtype == torch.bfloat16 and (weight.grad.float() == 1 + 2**-12).all()

@@ -1,5 +1,6 @@
 """Whole runs of tiny models."""
 
+import dataclasses
 import io
 import json
 import os
@@ -274,11 +275,10 @@ def test_a_run_that_cannot_fit_is_refused_before_its_weights_are_read(settings, 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_qwen_is_planned_to_fit_a_16_gb_card(dtype, monkeypatch):
     monkeypatch.setattr(memory, "capacity", lambda device: 15.8e9)
-    plan = memory.Plan(qwen_config(), dtype, 320, 32, 0, 4, False)
-    tokens = memory.choose_micro_batch(plan, torch.device("cuda"))
+    plan = memory.Plan(qwen_config(), torch.device("cuda"), dtype, 320, 32, 0, 4, False)
+    tokens = memory.choose_micro_batch(plan)
     assert plan.weights == 494_032_768 and tokens >= 512 and plan.peak(tokens) < 14e9
-    plan.on_host = True
-    assert memory.choose_micro_batch(plan, torch.device("cpu")) == tokens // 2
+    assert memory.choose_micro_batch(dataclasses.replace(plan, device=tiny.CPU)) == tokens // 2
 
 
 @pytest.mark.parametrize(

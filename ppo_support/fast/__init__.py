@@ -46,7 +46,7 @@ def fuse_gelu(backbone: nn.Module) -> None:
                 setattr(module, name, nn.GELU(approximate="tanh").train(child.training))
 
 
-@functools.cache
+@functools.cache  # once, so that `accelerate` does not undo a later keep_freed_memory(False)
 def tune_cpu_memory() -> None:
     # The CPU's matrix library keeps a kernel for each shape that it has met, and our shapes keep changing.
     # Its two caches would grow to about 1 GB. It reads these when it is first used.

@@ -44,6 +44,7 @@ def set_up(
     scorers = [each.function.model for each in task.rewards.rewards if isinstance(each.function, ModelReward)]
     plan = Plan(
         config,
+        device,
         choose_dtype(options.precision, device),
         longest + options.max_new_tokens,
         -(-options.batch_size // ranks.count()),
@@ -51,11 +52,10 @@ def set_up(
         0 if isinstance(options, NoCriticOptions) else options.critic_layers,
         options.gradient_checkpointing,
         sum(weight.nbytes for scorer in scorers for weight in scorer.parameters()),
-        device.type != "cuda",
     )
     if not options.plain:
         keep_freed_memory(not plan.crowds_host())
-    hardware = Hardware(device, plan.dtype, choose_micro_batch(plan, device, options.micro_batch_tokens))
+    hardware = Hardware(device, plan.dtype, choose_micro_batch(plan, options.micro_batch_tokens))
     model = load_policy(objects.get("model", options.model), task, hardware, options.precision)
     task.identity["--model"] = weights_digest(model)
     torch.manual_seed(options.seed)  # every process draws the same adapters

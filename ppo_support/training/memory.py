@@ -18,6 +18,7 @@ RUNTIME = 0.8 * GB  # Python and its libraries, or CUDA's context and workspaces
 @dataclass
 class Plan:
     config: Any
+    device: torch.device
     dtype: torch.dtype
     row_tokens: int  # the longest prompt, with a whole response
     batch_size: int  # of one process
@@ -25,9 +26,9 @@ class Plan:
     critic_layers: int | str  # 0 for no critic
     recompute: bool
     other_bytes: int = 0  # reward models
-    on_host: bool = False  # where loading and saving also count
 
     def __post_init__(self) -> None:
+        self.on_host = self.device.type != "cuda"  # where loading and saving also count
         with torch.device("meta"), explained("cannot build the model"):
             model = AutoModelForCausalLM.from_config(copy.deepcopy(self.config), trust_remote_code=False)
         decoder = model.get_decoder()
@@ -67,9 +68,9 @@ def capacity(device: torch.device) -> float:
     return psutil.virtual_memory().total
 
 
-def choose_micro_batch(plan: Plan, device: torch.device, given: int = 0) -> int:
+def choose_micro_batch(plan: Plan, given: int = 0) -> int:
     """Padded tokens in a pass. Refuses a run that cannot fit."""
-    memory, on_gpu = capacity(device), device.type == "cuda"
+    memory, on_gpu = capacity(plan.device), not plan.on_host
     room = max(1.5 * GB, on_gpu * (memory - 16 * GB) / 3)  # larger passes are faster only on a large GPU
     room = 0.7 * GB if plan.crowds_host() else room
     tokens = given or (16384 if on_gpu else 2048)
@@ -89,5 +90,5 @@ def choose_micro_batch(plan: Plan, device: torch.device, given: int = 0) -> int:
     fitting = [flags for flags, change in changes.items() if replace(plan, **change).peak(1) <= memory]
     advice = f"It would fit with {' or with '.join(fitting[:2])}" if fitting else "Choose a smaller --model"
     raise UserError(
-        f"this run needs about {plan.peak(1) / GB:.1f} GB, and {device} has {memory / GB:.1f}. {advice}."
+        f"this run needs about {plan.peak(1) / GB:.1f} GB, and {plan.device} has {memory / GB:.1f}. {advice}."
     )
