@@ -64,7 +64,8 @@ class GRPO:
         self.state = {"kl_coef": options.kl_coef}
 
     def learn(self, batch: Batch, step: int, generator: torch.Generator) -> dict[str, float]:
-        options, state, group = self.options, self.state, self.options.samples_per_prompt
+        options, state, optimizer = self.options, self.state, self.optimizers["actor"]
+        group = options.samples_per_prompt
         log_probs, ref_log_probs, metrics = measure_policy(self.actor, self.reference, batch)
         scores = shaped_scores(batch, options, state)[0]
         if options.baseline == "grpo":
@@ -83,12 +84,9 @@ class GRPO:
         for _ in range(options.epochs):
             for minibatch in groups.minibatches(options.minibatches, group, generator):
                 figures = minibatch.run_backward(self.backward, self.actor)
-                optimizer, signal = self.optimizers["actor"], minibatch.signal(minibatch.advantages)
-                lr = (
-                    found_rate(optimizer.gradient_sum(), signal, metrics["entropy"], state)
-                    if options.lr is None
-                    else options.lr
-                )
+                if (lr := options.lr) is None:
+                    signal = minibatch.signal(minibatch.advantages)
+                    lr = found_rate(optimizer.gradient_sum(), signal, metrics["entropy"], state)
                 optimizer.step(scale * lr)
                 updates.append(figures | {"lr": scale * lr})
 

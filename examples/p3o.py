@@ -112,11 +112,8 @@ class P3O:
             ):
                 figures = minibatch.run_backward(self.backward, self.actor)
                 signal = math.sqrt(figures.pop("squares") * len(minibatch.episodes))
-                lr = (
-                    found_rate(optimizer.gradient_sum(), signal, metrics["entropy"], state)
-                    if options.lr is None
-                    else options.lr
-                )
+                if (lr := options.lr) is None:
+                    lr = found_rate(optimizer.gradient_sum(), signal, metrics["entropy"], state)
                 optimizer.step(scale * lr)
                 updates.append(figures | {"lr": scale * lr})
 
