@@ -1,5 +1,6 @@
 """What a release stored still opens. Never write the samples in stored/ again."""
 
+import functools
 import shutil
 from pathlib import Path
 
@@ -21,24 +22,31 @@ def version(request, tmp_path, monkeypatch):
     return request.param
 
 
-def test_a_stored_run_resumes_as_its_own_release_would_have():
+@pytest.fixture
+def resume(version):
+    """Format 2 stores absolute paths, and the sample's files have moved since."""
+    moved = {"model": "policy", "reward": "scorer", "prompts": "rows.jsonl"} if version == "v2" else {}
+    return functools.partial(tiny.run, resume=True, out="run", **moved)
+
+
+def test_a_stored_run_resumes_as_its_own_release_would_have(resume):
     weights, (first,) = (
         {name: tensor.clone() for name, tensor in tiny.weights("run/model").items()},
         tiny.log("run"),
     )
     shutil.rmtree("run/model")
-    tiny.run(resume=True, out="run")
+    resume()
     close(tiny.weights("run/model"), weights, 0)
 
-    assert tiny.log(tiny.run(resume=True, out="run", steps=3))[0] == first
+    assert tiny.log(resume(steps=3))[0] == first
     for actual, expected in zip(tiny.log("run"), tiny.log("", "continued.jsonl"), strict=True):
         assert {name: actual[name] for name in expected} == pytest.approx(expected, abs=1e-3)
     assert torch.load("run/checkpoint.pt")["version"] == 2
 
 
-def test_a_stored_run_refuses_another_model_and_has_a_report():
+def test_a_stored_run_refuses_another_model_and_has_a_report(resume):
     with pytest.raises(UserError, match="have changed: --model"):
-        tiny.run(resume=True, out="run", model=tiny.save("other", tiny.language_model(seed=5)))
+        resume(model=tiny.save("other", tiny.language_model(seed=5)))
     report.main(["run", "--out=page.html"])
     assert "<polyline" in Path("page.html").read_text()
 
