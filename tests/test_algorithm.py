@@ -269,11 +269,13 @@ def test_the_rewards_offset_and_unit_do_not_matter(settings, tmp_path, a, b, bet
 
         changes = {"steps": 4, "lr": None, "critic_lr": None, "samples_per_prompt": samples, "reward": reward}
         out = tiny.run(**settings | changes | {"kl_coef": beta and a * beta, "out": tmp_path / f"{a},{b}"})
-        return tiny.weights(out / "model")
+        return torch.cat(
+            [(weight - start[name]).flatten() for name, weight in tiny.weights(out / "model").items()]
+        )
 
-    plain = learned(1, 0)
-    close(learned(a, b), plain, 2e-4)
-    assert (plain["lm_head.weight"] - tiny.language_model().lm_head.weight).abs().mean() > 1e-3
+    start = tiny.weights(settings["model"])
+    plain = learned(1, 0)  # Adam blows rounding up in the odd weight, so the whole move is compared
+    assert (learned(a, b) - plain).norm() < 2e-3 * plain.norm() and plain.abs().mean() > 1e-3
 
 
 def test_a_response_without_a_score_teaches_nothing(settings):
