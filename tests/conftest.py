@@ -9,8 +9,17 @@ transformers.logging.disable_progress_bar()
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if "gpu" in item.keywords and not torch.cuda.is_available():
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+
+
+@pytest.fixture(autouse=True)
+def on_the_cpu(request, monkeypatch):
+    """Only the tests marked for it see a GPU, so that the rest mean the same on every machine."""
+    if not request.node.get_closest_marker("gpu"):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # for child processes
+        for backend in (torch.cuda, torch.mps):
+            monkeypatch.setattr(backend, "is_available", lambda: False)
 
 
 @pytest.fixture(autouse=True)

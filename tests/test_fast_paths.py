@@ -13,8 +13,8 @@ from torch._dynamo.testing import CompileCounter
 import ppo_demo
 import tiny
 from actor import Actor
-from benchmarks.gpu_branches import as_on_a_gpu, count_operations
 from critic import Critic
+from fake_gpu import as_on_a_gpu, count_operations
 from ppo_support.fast import accelerate, decoding, forward, packing
 from ppo_support.training.rollouts import roll_out
 from test_actor import PROMPTS, generate, plain_responses, responses

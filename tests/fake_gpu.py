@@ -1,9 +1,7 @@
-"""Counts what cannot be timed without a GPU: kernel launches and waits for the host, in Qwen2.5-0.5B's depth.
+"""Forces the GPU's branches on a CPU, and counts kernel launches and waits for the host.
 
-    python -m benchmarks.gpu_branches
-
-The GPU's branches are forced on a CPU. A CUDA graph is imitated by recording a step's operations and
-running them again on the same tensors, which goes wrong wherever a real graph would. Tests use this too.
+A CUDA graph is imitated by recording a step's operations and running them again on the same tensors,
+which goes wrong wherever a real graph would.
 """
 
 import contextlib
@@ -16,12 +14,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
-from transformers import AutoModelForCausalLM
 
-from actor import Actor
-from benchmarks.workloads import qwen_config
-from ppo_support.fast import accelerate, decoding
-from ppo_support.training.models import trainable_copy
+from ppo_support.fast import decoding
 
 WAITS = {"_local_scalar_dense", "nonzero", "equal", "masked_select", "is_nonzero"}
 
@@ -75,25 +69,3 @@ def count_operations(work: Callable[[], Any]) -> Counter:
     with Recorder() as recorder:
         work()
     return Counter(launches=len(recorder.calls), waits=recorder.waits())
-
-
-def report(lora_rank: int, plain: bool) -> None:
-    narrow = {"hidden_size": 56, "intermediate_size": 64}  # the counts do not depend on the width
-    model = AutoModelForCausalLM.from_config(qwen_config(**narrow)).requires_grad_(False)
-    actor, ids = Actor(trainable_copy(model, lora_rank), eos_token_ids=[]), torch.randint(999, (4, 12))
-    actor, mask = actor if plain else accelerate(actor), (torch.arange(12) >= torch.arange(4)[:, None]).long()
-    with as_on_a_gpu():
-        actor.generate(ids, mask, 16)  # the trial
-        short, long = (count_operations(lambda n=n: actor.generate(ids, mask, n)) for n in (16, 32))  # type: ignore[misc]
-        update = count_operations(lambda: actor(ids, mask, 4).sum().backward())
-    token = {name: (long[name] - short[name]) / 16 for name in ("launches", "waits")}
-    name = ("--plain" if plain else "default") + f", LoRA {lora_rank}" * bool(lora_rank)
-    figures = f"{token['launches']:.0f} | {token['waits']:.2f} | {update['launches']} | {update['waits']}"
-    print(f"| {name} | {figures} |")
-
-
-if __name__ == "__main__":
-    print("| | Launches a token | Waits | Launches a micro-batch | Waits |\n|---|---|---|---|---|")
-    for rank in (0, 8):
-        for is_plain in (True, False):
-            report(rank, is_plain)
