@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
+import transformers
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
@@ -62,6 +63,8 @@ class RewardModel(nn.Module):
         base = adapter.base_model_name_or_path if adapter else name
         if adapter and not adapter.modules_to_save:  # the head must be the base model's
             report = load(base, trust_remote_code=False)[1]
+        elif adapter and transformers.__version__.startswith("5.17."):
+            raise ValueError("transformers 5.17 does not load an adapter's score head: install a newer one")
         if missing := sorted(report["missing_keys"]):
             raise ValueError(f"{name} has no trained score head: it lacks {', '.join(missing[:4])}")
         if (arguments := find("training_args.bin")) and b"RewardConfig" in Path(arguments).read_bytes():

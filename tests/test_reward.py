@@ -145,12 +145,16 @@ def test_openrlhfs_layout(tmp_path):
     close(RewardModel.from_pretrained(tmp_path).score(["a"], ["b"]), expected)
 
 
-def test_a_lora_reward_adapter_gives_pefts_scores(files, tmp_path):
+def test_a_lora_reward_adapter_gives_pefts_scores(files, tmp_path, monkeypatch):
     base = transformers.AutoModelForSequenceClassification.from_pretrained(files / "model", num_labels=1)
     model = peft.get_peft_model(base, peft.LoraConfig(task_type="SEQ_CLS", init_lora_weights=False)).eval()
     model.save_pretrained(tmp_path)
     expected = model(**tiny.tokenizer()("[u]a<eos>[a]b<eos>", return_tensors="pt")).logits[0]
-    close(RewardModel.from_pretrained(str(tmp_path)).score(["a"], ["b"]), expected)
+    if not transformers.__version__.startswith("5.17."):
+        close(RewardModel.from_pretrained(str(tmp_path)).score(["a"], ["b"]), expected)
+        monkeypatch.setattr("reward.transformers.__version__", "5.17.0")
+    with pytest.raises(ValueError, match="5.17 does not load"):
+        RewardModel.from_pretrained(str(tmp_path))
 
 
 def test_a_model_from_trls_reward_trainer_gives_trls_scores(tmp_path):
