@@ -21,9 +21,9 @@ gpu-check:
 
 $(VENV)/.installed: requirements.txt
 	python3 -m venv $(VENV)
-	$(PYTHON) -m pip install -q -r requirements.txt $(PIP_ARGS)
+	$(PYTHON) -m pip install -q -r requirements.txt
 	touch $@
 
 $(VENV)/.installed-dev: $(VENV)/.installed pyproject.toml
-	$(PYTHON) -m pip install -q -e '.[dev]' $(PIP_ARGS)
+	$(PYTHON) -m pip install -q -e '.[dev]'
 	touch $@

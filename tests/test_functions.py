@@ -52,7 +52,7 @@ def test_a_failing_reward_is_said_and_saves_the_last_good_step(settings, body, m
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="forks")
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
 def test_a_reward_may_use_a_pool(settings, method):
     assert tiny.log(tiny.run(**with_reward(settings, f"pooled({method!r}, ['abc'] * 8)")))[2]["reward"] == 3
 

@@ -51,7 +51,7 @@ def test_files_as_people_save_them(tmp_path, name, content, saved):
         ("a.jsonl", '{"prompt": [{"role": "user"}]}', "role and content"),
         ("a.jsonl", '{"prompt": [{"role": "assistant", "content": "a"}]}', "assistant's turn"),
         ("a.jsonl", '{"prompt": "\\ud83d"}', "line 1: 'prompt' holds half"),
-        ("a.json", '[\n"a",\n]', "a.json, line 3"),
+        ("a.json", '[\n"a",\n]', "a.json, line 2"),
         ("a.json", '["a", 5]', "item 2"),
         ("a.csv", 'prompt,n\n"a\nb",1\nc,d,2', "a.csv, line 4: 3 cells"),
         ("a.csv", 'prompt,n\na,1\n"b,2\nc,3', "line 3: a quote"),

@@ -4,7 +4,7 @@ import ctypes
 import functools
 import os
 import platform
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import nn
 from transformers.activations import NewGELUActivation
@@ -13,18 +13,14 @@ from ppo_support.fast.decoding import DecoderChoice
 from ppo_support.fast.forward import speed_up
 from ppo_support.own import has_hooks
 
-Network = TypeVar("Network", bound=nn.Module)
 
-
-def accelerate(model: Network, compile: bool = False) -> Network:
+def accelerate[Network: nn.Module](model: Network, compile: bool = False) -> Network:
     """Applies every fast path to an Actor, Critic or RewardModel, in place, and returns it.
 
     Its calls mean what they meant: a path steps aside for an argument or a hook that it cannot honour.
     The model may be on any device and in any precision, now or later. `compile` is for an Actor's decoding.
     """
-    parts: Any = (
-        model  # known by what they hold, since a user's copies of the files have classes of their own
-    )
+    parts: Any = model  # known by what it holds: a user's copies of the files have classes of their own
     tune_cpu_memory()
     if hasattr(model, "new_decoder"):
         backbone, parts.new_decoder = parts.model.get_decoder(), DecoderChoice(compile)

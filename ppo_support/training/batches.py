@@ -8,7 +8,7 @@ import functools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -18,10 +18,10 @@ from ppo_support.text.episodes import Episode
 from ppo_support.training import ranks
 from ppo_support.training.hardware import Hardware
 
-Result = TypeVar("Result")
 
-
-def within_memory(hardware: Hardware, work: Callable[[], Result], model: nn.Module | None = None) -> Result:
+def within_memory[Result](
+    hardware: Hardware, work: Callable[[], Result], model: nn.Module | None = None
+) -> Result:
     """Out of memory, it drops the half-summed gradient, and starts over in passes of half the size."""
     while True:
         try:
@@ -52,13 +52,13 @@ class Batch:
     attention_mask: Tensor  # [B, T]
     action_mask: Tensor  # [B, A] what is trained on: a response to which no reward applies is not
 
-    @staticmethod
-    def of(episodes: list[Episode], hardware: Hardware) -> "Batch":
+    @classmethod
+    def of(cls, episodes: list[Episode], hardware: Hardware) -> Self:
         prompts, prompt_mask = padded([episode.prompt_ids for episode in episodes], "left", hardware.device)
         responses, mask = padded([episode.response_ids for episode in episodes], "right", hardware.device)
         sequences, attention_mask = torch.cat([prompts, responses], 1), torch.cat([prompt_mask, mask], 1)
         scored = mask.new_tensor([[episode.score is not None] for episode in episodes])
-        return Batch(episodes, hardware, sequences, attention_mask, (mask * scored).bool())
+        return cls(episodes, hardware, sequences, attention_mask, (mask * scored).bool())
 
     @property
     def inputs(self) -> tuple[Tensor, Tensor, int]:

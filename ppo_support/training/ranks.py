@@ -11,7 +11,7 @@ import os
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -19,7 +19,6 @@ from torch import Tensor
 
 from ppo_support.errors import UserError
 
-Item = TypeVar("Item")
 PATIENCE = 10  # seconds that a failed process waits to tell the others. Then torchrun stops them
 
 
@@ -63,7 +62,7 @@ def rank() -> int:
     return dist.get_rank() if count() > 1 else 0
 
 
-def gather(value: Item) -> list[Item]:
+def gather[Item](value: Item) -> list[Item]:
     """Every process's value, in rank order."""
     values = [value] * count()
     if count() > 1:
@@ -79,11 +78,11 @@ def on_first(work: Callable[[], Any]) -> Any:
     return gather(work() if rank() == 0 else None)[0]
 
 
-def share(items: list[Item]) -> list[Item]:
+def share[Item](items: list[Item]) -> list[Item]:
     return items[len(items) * rank() // count() : len(items) * (rank() + 1) // count()]
 
 
-def join(items: list[Item]) -> list[Item]:
+def join[Item](items: list[Item]) -> list[Item]:
     """The opposite of `share`."""
     return [item for part in gather(items) for item in part]
 
