@@ -23,6 +23,7 @@ from torch import Tensor, nn
 
 from ppo_support.errors import exit_with_message
 from ppo_support.fast import accelerate
+from ppo_support.fast.forward import packed_width
 from ppo_support.options import Options
 from ppo_support.own import Actor, Critic  # actor.py and critic.py, even beside a user's files of those names
 from ppo_support.run.arguments import parse_arguments, resolve_options
@@ -291,10 +292,12 @@ def train(algorithm_class: Any = PPO, /, **given: Any) -> Result:
         reference = Actor(model, *sampling)  # the actor as it starts, frozen
         actor = Actor(trainable_copy(model, options.lora_rank, options.lora_alpha), *sampling)
         algorithm = algorithm_class(actor, reference, options, hardware.device)
-        for network in (reference, *(optimizer.model for optimizer in algorithm.optimizers.values())):
+        networks = [reference, *(optimizer.model for optimizer in algorithm.optimizers.values())]
+        for network in networks:
             place(network, hardware.device, hardware.dtype, options.gradient_checkpointing)
             if not options.plain:
                 accelerate(network, options.compile)
+        hardware.packed_width = min(map(packed_width, networks))  # shared prompts let a pass take more rows
 
         run.begin(algorithm, task, hardware, objects.get("model", options.model))  # or picks up where it was
         while True:

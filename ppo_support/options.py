@@ -74,7 +74,7 @@ class Options:
 
     device: str = option("auto", "cuda, mps or cpu", group="hardware")
     precision: Literal["auto", "bf16", "fp32"] = option("auto", "of the compute; weights stay float32")
-    micro_batch_tokens: int = option(0, "padded tokens per pass; 0 chooses by the memory", 0)
+    micro_batch_tokens: int = option(0, "tokens per pass; 0 chooses by the memory", 0)
     gradient_checkpointing: bool = option(False, "recompute layers to save memory")
     compile: bool = option(False, "also fuse decoding's kernels with torch.compile, for long runs")
     plain: bool = option(False, "run without the fast paths")

@@ -151,8 +151,8 @@ def test_micro_batches_and_extra_padding_change_nothing(settings):
 @pytest.mark.parametrize("seed", range(5))
 def test_batches_hold_every_row_once_and_keep_the_budget(seed):
     torch.manual_seed(seed)
-    batch = tiny.batch(torch.randint(1, 30, (12, 2)).tolist())
-    parts = split_by_budget(batch.episodes, 120, unit=2)
+    batch = tiny.batch(torch.randint(1, 30, (12, 2)).tolist(), budget=120)
+    parts = split_by_budget(batch.episodes, batch.hardware, unit=2)
     assert sorted(sum(parts, [])) == list(range(12))
     assert all(batch.select(rows).sequences.numel() <= 120 or len(rows) == 2 for rows in parts)
     orders = [

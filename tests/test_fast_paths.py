@@ -16,6 +16,7 @@ from actor import Actor
 from critic import Critic
 from fake_gpu import as_on_a_gpu, count_operations
 from ppo_support.fast import accelerate, decoding, forward, packing
+from ppo_support.training.batches import Batch
 from ppo_support.training.rollouts import roll_out
 from test_actor import PROMPTS, generate, plain_responses, responses
 from test_algorithm import gradients_of_one_step
@@ -95,6 +96,22 @@ def test_a_fast_path_never_changes_the_meaning_of_a_call(change, layout):
     (keys, actual), (expected_keys, expected) = result(fast), result(plain)
     close(actual, expected)
     assert keys == expected_keys
+
+
+@pytest.mark.parametrize("obstacle", [None, "plain", "window", "width", "hook"])
+def test_a_pass_takes_more_rows_only_if_their_prompt_is_computed_once(settings, obstacle, monkeypatch):
+    model = tiny.language_model("mistral", sliding_window=20 if obstacle == "window" else None)
+    monkeypatch.setattr(packing, "MAX_WIDTH", 20 if obstacle == "width" else 1024)
+    if obstacle == "hook":
+        model.model.layers[1].register_forward_hook(lambda *_: None)
+    given = {"model": model, "tokenizer": tiny.tokenizer(), "plain": obstacle == "plain"}
+    ppo, rows = tiny.build(settings, **given, micro_batch_tokens=70), tiny.episodes([(28, 4)] * 8)
+    for number, row in enumerate(rows):
+        row.prompt_ids = rows[number // 4 * 4].prompt_ids
+    seen, batch = record_inputs(ppo.actor.model), Batch.of(rows, ppo.first_batch.hardware)
+    close(batch.infer(ppo.actor), tiny.plain_log_probs(model, rows)[0])
+    assert max(shape.numel() for shape in seen) <= 70
+    assert len(seen) == (4 if obstacle else 2)  # two rows of 34 tokens, or a prompt of 30 with its 4 samples
 
 
 def test_sampling_reads_a_prompt_once_and_drops_finished_rows(layout):

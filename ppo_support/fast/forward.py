@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 from transformers import AttentionInterface, AttentionMaskInterface
@@ -81,21 +81,25 @@ class FastForward:
         return self.plain(**kwargs)
 
     def honours(self, kwargs: dict[str, Any], cache: dict[str, Any]) -> bool:
-        config, shape = self.backbone.config, kwargs["input_ids"].shape
+        shape = kwargs["input_ids"].shape
         known = {"input_ids", "attention_mask", "position_ids", "use_cache", *CACHE_NAMES}
-        windows = (
-            getattr(config, name, None) or math.inf for name in ("sliding_window", "attention_chunk_size")
-        )
         return (
             kwargs.keys() <= known
             and kwargs.get("use_cache") is bool(cache)
             and not any(each.is_compileable or each.get_seq_length() > 0 for each in cache.values())
             and getattr(kwargs["attention_mask"], "shape", None) == shape == kwargs["position_ids"].shape
-            and shape[1] <= min(windows)
-            and config._attn_implementation == ATTENTION_NAME
-            and not (self.backbone.training or config.output_hidden_states or config.output_attentions)
-            and not has_hooks(list(self.backbone.modules())[1:])  # they would see another layout
+            and shape[1] <= self.max_width()
         )
+
+    def max_width(self) -> float:
+        """The longest rows that the model, as it now is, lets either layout take."""
+        config, windows = self.backbone.config, ("sliding_window", "attention_chunk_size")
+        steps_aside = (
+            config._attn_implementation != ATTENTION_NAME
+            or (self.backbone.training or config.output_hidden_states or config.output_attentions)
+            or has_hooks(list(self.backbone.modules())[1:])  # they would see another layout
+        )
+        return 0 if steps_aside else min(getattr(config, name, None) or math.inf for name in windows)
 
     def packed(self, input_ids: Tensor, mask: Tensor, cache: dict[str, Any]) -> Any:
         tokens, positions, layout = packing.pack(input_ids, mask.bool(), next(iter(cache.values()), None))
@@ -108,6 +112,14 @@ class FastForward:
         inputs = {"attention_mask": unused_mask(mask), "position_ids": positions.gather(1, order)}
         output = self.plain(input_ids.gather(1, order), **inputs, use_cache=False, only_causal=True)
         return type(output)(last_hidden_state=output[0].take_along_dim(order.argsort(-1)[..., None], 1))
+
+
+def packed_width(model: nn.Module) -> float:
+    """The longest rows in which the model computes a shared prompt once. 0 if it never does."""
+    for module in model.modules():
+        if isinstance(fast := module.forward, FastForward) and fast.backbone.device.type == "cpu":
+            return min(packing.MAX_WIDTH, fast.max_width()) if fast.can_pack else 0
+    return 0
 
 
 def unused_mask(like: Tensor) -> Tensor:

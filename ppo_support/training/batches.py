@@ -8,6 +8,7 @@ import functools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby, pairwise
 from typing import Any, Self
 
 import torch
@@ -124,7 +125,7 @@ class Batch:
         Each `unit` of adjacent rows stays together, for losses that compare them.
         """
         rows = list(range(len(self.episodes))) if needed is None else needed.any(-1).nonzero()[:, 0].tolist()
-        parts = split_by_budget([self.episodes[row] for row in rows], self.hardware.micro_batch_tokens, unit)
+        parts = split_by_budget([self.episodes[row] for row in rows], self.hardware, unit)
         return (self.select([rows[i] for i in part]) for part in parts)
 
     @torch.no_grad()
@@ -133,7 +134,7 @@ class Batch:
         results = self.action_mask.new_zeros(outputs, *self.action_mask.shape, dtype=torch.float32)
 
         def fill() -> None:
-            for rows in split_by_budget(self.episodes, self.hardware.micro_batch_tokens):
+            for rows in split_by_budget(self.episodes, self.hardware):
                 result = model(*self.select(rows).inputs, **kwargs)
                 result = torch.stack(result) if outputs > 1 else result
                 results[:, self.index(rows), : result.shape[-1]] = result
@@ -155,18 +156,27 @@ def widths(episodes: list[Episode]) -> tuple[int, int]:
     return max(len(e.prompt_ids) for e in episodes), max(len(e.response_ids) for e in episodes)
 
 
-def split_by_budget(episodes: list[Episode], budget: int, unit: int = 1) -> list[list[int]]:
-    """This process's rows, by length, in parts of at most `budget` padded tokens or else one unit."""
+def split_by_budget(episodes: list[Episode], hardware: Hardware, unit: int = 1) -> list[list[int]]:
+    """This process's rows, by length, in parts of at most `micro_batch_tokens` or else one unit."""
 
     def size(first: int) -> tuple[int, list[int], int]:  # keeps equal prompts adjacent, to compute them once
         episode = episodes[first]
         return len(episode.prompt_ids), episode.prompt_ids, len(episode.response_ids)
 
+    def overflows(rows: list[int]) -> bool:
+        part = [episodes[row] for row in rows]
+        prompts, (prompt_width, actions) = len(part), widths(part)
+        if prompt_width + actions <= hardware.packed_width:
+            prompts = 1 + sum(a.prompt_ids != b.prompt_ids for a, b in pairwise(part))
+        return prompts * prompt_width + len(part) * actions > hardware.micro_batch_tokens
+
     parts: list[list[int]] = [[]]
-    for first in sorted(ranks.share(list(range(0, len(episodes), unit))), key=size):
-        rows = list(range(first, first + unit))
-        joined = [episodes[row] for row in parts[-1] + rows]
-        if len(joined) * sum(widths(joined)) > budget:
-            parts.append([])
-        parts[-1] += rows
+    firsts = sorted(ranks.share(list(range(0, len(episodes), unit))), key=size)
+    for _, group in groupby(firsts, key=lambda first: episodes[first].prompt_ids):
+        rows = [first + i for first in group for i in range(unit)]
+        for start in range(0, len(rows), unit):
+            # A prompt's samples join a part all together, or else begin their own.
+            if overflows(parts[-1] + (rows[start : start + unit] if start else rows)):
+                parts.append([])
+            parts[-1] += rows[start : start + unit]
     return [part for part in parts if part]

@@ -22,7 +22,8 @@ TRIAL_TEXT = "Write one short sentence about a traffic jam. It was a long day, a
 class Hardware:
     device: torch.device
     dtype: torch.dtype  # of the compute. Trained weights also have float32 originals
-    micro_batch_tokens: int  # padded tokens in one pass
+    micro_batch_tokens: int  # in one pass, with padding
+    packed_width: float = 0  # in rows up to this long, a prompt is computed once for all its samples
 
 
 def choose_device(name: str = "auto") -> torch.device:
