@@ -154,15 +154,17 @@ def found_rate(gradient_sum: float, signal: float, entropy: float, state: State,
     Adam moves each weight by about lr, and so the loss by lr * sum |gradient|. `signal` is how far the loss
     moves for one nat. Their ratio, the slope, holds all that differs between models, adapters and lengths.
     A policy that is sure has most to lose, so the step shrinks with the least entropy of a token so far.
+    It takes no momentum, which would repeat the first lucky samples until no other response is ever tried.
     """
     if gradient_sum and signal and entropy:
         state["updates"] = state.get("updates", 0) + 1
         state["slopes"] = state.get("slopes", 0) + (gradient_sum / signal) ** 2
-        state["entropy"] = min(entropy, state.get("entropy", 3))  # more than 3 nats earns no more
+        state["entropy"] = min(entropy, state.get("entropy", entropy))
     if "updates" not in state:
         return 0.0
     slope = math.sqrt(state["slopes"] / min(state["updates"], 12))  # from then on it grows, like sqrt(n)
-    return min(reach / slope, 1e-3) * state["entropy"]  # past that rate, slopes no longer predict a step
+    entropy = min(max(state["entropy"], 0.2), 1.2)  # smaller steps stall, and larger ones mostly add KL
+    return min(reach / slope, 2.5e-3) * entropy  # past that rate, slopes no longer predict a step
 
 
 # 5. PPO: learn from one batch of episodes.
@@ -205,8 +207,8 @@ class PPO:
         frozen = [] if options.critic_layers == "all" else [backbone.get_input_embeddings()]
         self.critic = Critic(trainable_copy(backbone, options.lora_rank, options.lora_alpha, frozen))
         self.optimizers = {
-            "actor": Optimizer(self.actor, device, options.adam_beta2, options.max_grad_norm),
-            "critic": Optimizer(self.critic, device, options.adam_beta2, options.max_grad_norm),
+            "actor": Optimizer(self.actor, device, options.actor_betas, options.max_grad_norm),
+            "critic": Optimizer(self.critic, device, (0.9, options.adam_beta2), options.max_grad_norm),
         }
         self.state = {"kl_coef": options.first_kl_coef}  # with the optimizers, all that a checkpoint holds
 

@@ -30,6 +30,11 @@ def names_and_stops(completions: list[Any], answer: list[str], **others: Any) ->
     return [float(right in said and len(said) <= 4) for said, right in zip(words, answer, strict=True)]
 
 
+def says_the_answer(completions: list[Any], answer: list[str], **others: Any) -> list[float]:
+    words = [re.findall(r"\w+", each[0]["content"]) for each in completions]
+    return [float(right in said) for said, right in zip(words, answer, strict=True)]
+
+
 def row(question: str, **columns: Any) -> dict[str, Any]:
     return {"prompt": [{"role": "user", "content": question}], **columns}
 
@@ -50,10 +55,16 @@ def owners() -> list[dict[str, Any]]:
     return rows
 
 
+def capitals() -> list[dict[str, Any]]:
+    words = sorted(set(re.findall("[a-z]{4,}", optimist.TRAINING_TOPICS + optimist.HELD_OUT_TOPICS)))
+    return [row(f'Write the word "{word}" in capital letters.', answer=word.upper()) for word in words]
+
+
 SENTENCES = [row(template.format(topic)) for topic in TOPICS for template in optimist.TEMPLATES]
 TASKS = {
     "sparse": Task(SENTENCES, says_but, 0.8, 12, 2.4e-4),
     "fragile": Task(sums(), ends_with_the_answer, 0.6, 12, 3e-5),
     "dense": Task(SENTENCES, optimist.SENTIMENT, 7.0, 12, 2.4e-4),
-    "held-out": Task(owners(), names_and_stops, 0.8, 12, 1.2e-4),
+    "owners": Task(owners(), names_and_stops, 0.8, 12, 1.2e-4),
+    "held-out": Task(capitals(), says_the_answer, 0.8, 12, 1.2e-4),
 }

@@ -60,7 +60,7 @@ class GRPO:
 
     def __init__(self, actor: Actor, reference: Actor, options: GRPOOptions, device: torch.device) -> None:
         self.actor, self.reference, self.options = actor, reference, options
-        self.optimizers = {"actor": Optimizer(actor, device, options.adam_beta2, options.max_grad_norm)}
+        self.optimizers = {"actor": Optimizer(actor, device, options.actor_betas, options.max_grad_norm)}
         self.state = {"kl_coef": options.kl_coef}
 
     def learn(self, batch: Batch, step: int, generator: torch.Generator) -> dict[str, float]:

@@ -123,6 +123,10 @@ class Options:
     def first_kl_coef(self) -> float:
         return RELATIVE_KL_COEF if self.kl_coef is None else self.kl_coef
 
+    @property
+    def actor_betas(self) -> tuple[float, float]:
+        return 0.0 if self.lr is None else 0.9, self.adam_beta2  # found_rate says why
+
     @classmethod
     def defaults_for(cls, given: dict[str, Any]) -> dict[str, Any]:
         """The defaults that depend on other options."""

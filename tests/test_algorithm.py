@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 import transformers
+from torch.nn.utils import parameters_to_vector
 
 import ppo_demo
 import tiny
@@ -240,24 +241,50 @@ def test_leave_one_out_by_its_definition(seed):
 def test_the_found_rate_by_hand():
     state = {}
     assert found_rate(0, 0, 2, state) == 0
-    rates = [found_rate(8e4, 0.5, 2, state) for _ in range(48)]
+    rates = [found_rate(4e4, 0.5, 1, state) for _ in range(48)]
     assert rates[:12] == pytest.approx([1e-4] * 12) and rates[-1] == pytest.approx(5e-5)
-    assert found_rate(1e-9, 0.5, 0.2, state) == pytest.approx(5e-6)  # a collapsed policy cannot raise it
-    assert found_rate(1e-9, 0.5, 9, state) == pytest.approx(5e-6)  # nor can one that falls apart
+    assert found_rate(1e-9, 0.5, 0.5, state) == pytest.approx(2.5e-5)  # a collapsed policy cannot raise it
+    assert found_rate(1e-9, 0.5, 9, state) == pytest.approx(2.5e-5)  # nor can one that falls apart
+    assert found_rate(1e-9, 0.5, 0.01, state) == pytest.approx(1e-5)  # a sure one can still learn
     assert found_rate(1, 1, 9, {}) == pytest.approx(3e-3)
 
 
 @pytest.mark.parametrize("changes", [{}, {"lora_rank": 2}, {"lora_rank": 8, "lora_alpha": 1}])
 def test_the_found_rate_moves_any_model_as_far_as_it_says(settings, changes, monkeypatch):
-    monkeypatch.setattr(
-        ppo_demo, "found_rate", functools.partial(found_rate, reach=0.05 / 3)
-    )  # entropy is over 3
+    monkeypatch.setattr(ppo_demo, "found_rate", functools.partial(found_rate, reach=0.05 / 1.2))
     ppo, batch = build(settings, lr=None, **changes), tiny.batch([(3, 5)] * 8)
     for row, episode in enumerate(batch.episodes):
         episode.score = row % 2
     tiny.learn(ppo, batch)
     moved = (batch.infer(ppo.actor) - batch.infer(ppo.reference)).sum(-1)
     assert (moved[1::2] - moved[::2]).mean().item() / 2 == pytest.approx(0.05, rel=0.05)
+
+
+def move_on(ppo, scores, step=1):
+    """How the actor's weights change in a step on these scores."""
+    batch, before = tiny.batch([(3, 5)] * 4), parameters_to_vector(ppo.actor.parameters())
+    for episode, score in zip(batch.episodes, scores, strict=True):
+        episode.score = score
+    tiny.learn(ppo, batch, step)
+    return parameters_to_vector(ppo.actor.parameters()) - before
+
+
+def test_batches_without_signal_neither_move_the_model_nor_change_its_next_step(settings):
+    prompt, late = build(settings, lr=None), build(settings, lr=None)
+    assert not any(move_on(late, [1, 1, 1, 1], step).any() for step in (1, 2))
+    moves = [move_on(ppo, [0, 1, 0, 1]) for ppo in (prompt, late)]
+    assert moves[0].any() and torch.equal(*moves)
+    assert not move_on(late, [1, 1, 1, 1], 2).any()
+
+
+@pytest.mark.parametrize(("lr", "is_repeated"), [(None, False), (1e-3, True)])
+def test_only_a_given_rate_repeats_earlier_gradients(settings, lr, is_repeated):
+    ppo = build(settings, lr=lr)
+    move_on(ppo, [0, 1, 0, 1])
+    first, *others = ppo.actor.parameters()
+    first.grad, before = torch.ones_like(first), parameters_to_vector(others)
+    ppo.optimizers["actor"].step(1e-3)
+    assert (parameters_to_vector(others) != before).any() == is_repeated
 
 
 @pytest.mark.parametrize("samples", [1, 4])

@@ -29,7 +29,9 @@ def resume(version):
     return functools.partial(tiny.run, resume=True, out="run", **moved)
 
 
-def test_a_stored_run_resumes_as_its_own_release_would_have(resume):
+def test_a_stored_run_resumes_as_its_own_release_would_have(resume, version, monkeypatch):
+    if version == "v2":  # no release wrote this sample, and its found rate had momentum
+        monkeypatch.setattr("ppo_support.options.Options.actor_betas", (0.9, 0.999))
     weights, (first,) = (
         {name: tensor.clone() for name, tensor in tiny.weights("run/model").items()},
         tiny.log("run"),

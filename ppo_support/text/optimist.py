@@ -12,7 +12,7 @@ REWARD_SETTINGS = {
     "reward_weights": [1.0, -7.0],
     "score_clip": 5.0,
     "unfinished_penalty": 1.0,
-    "steps": 20,
+    "steps": 24,
 }
 
 TEMPLATES = (

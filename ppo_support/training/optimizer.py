@@ -30,7 +30,11 @@ class Optimizer:
     """
 
     def __init__(
-        self, model: nn.Module, device: torch.device, beta2: float = 0.999, max_grad_norm: float = 1.0
+        self,
+        model: nn.Module,
+        device: torch.device,
+        betas: tuple[float, float] = (0.9, 0.999),
+        max_grad_norm: float = 1.0,
     ) -> None:
         self.model, self.max_grad_norm = model, max_grad_norm
         self.working = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
@@ -42,7 +46,7 @@ class Optimizer:
                 table.grad_dtype = None
                 table.register_post_accumulate_grad_hook(lambda w: setattr(w, "grad", w.grad.float()))
         self.float32 = {name: weight.detach() for name, weight in self.working.items()}
-        self.adam = torch.optim.AdamW(self.float32.values(), 0.0, (0.9, beta2), weight_decay=0.0, fused=True)
+        self.adam = torch.optim.AdamW(self.float32.values(), 0.0, betas, weight_decay=0.0, fused=True)
         self.steps_begun = 0  # tells a run whether the weights are still those of its last finished step
 
     def collect_gradients(self) -> None:
@@ -66,14 +70,17 @@ class Optimizer:
     def step(self, lr: float) -> None:
         """Clips the gradient that `backward` has left, applies it, and clears it."""
         self.collect_gradients()
-        if not math.isfinite(nn.utils.clip_grad_norm_(self.float32.values(), self.max_grad_norm).item()):
+        norm = nn.utils.clip_grad_norm_(self.float32.values(), self.max_grad_norm).item()
+        if not math.isfinite(norm):
             raise UserError(
                 "a gradient is not finite, and was not applied. Try a lower --lr, or --precision fp32."
             )
         self.steps_begun += 1
         for group in self.adam.param_groups:
             group["lr"] = lr * group.get("factor", 1)
-        self.adam.step()
+        # With nothing to apply, Adam would still count a step, and enlarge the next ones to make up for it.
+        if norm or self.adam.defaults["betas"][0]:
+            self.adam.step()
         self.adam.zero_grad()
         self.copy_to_model()
 
