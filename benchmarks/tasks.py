@@ -66,5 +66,5 @@ TASKS = {
     "fragile": Task(sums(), ends_with_the_answer, 0.6, 12, 3e-5),
     "dense": Task(SENTENCES, optimist.SENTIMENT, 7.0, 12, 2.4e-4),
     "owners": Task(owners(), names_and_stops, 0.8, 12, 1.2e-4),
-    "held-out": Task(capitals(), says_the_answer, 0.8, 12, 1.2e-4),  # provisional: see docs/evidence.md
+    "held-out": Task(capitals(), says_the_answer, 0.4, 12, 6e-5),
 }
