@@ -154,7 +154,7 @@ def found_rate(gradient_sum: float, signal: float, entropy: float, state: State,
     Adam moves each weight by about lr, and so the loss by lr * sum |gradient|. `signal` is how far the loss
     moves for one nat. Their ratio, the slope, holds all that differs between models, adapters and lengths.
     A policy that is sure has most to lose, so the step shrinks with the least entropy of a token so far.
-    It takes no momentum, which would repeat the first lucky samples until no other response is ever tried.
+    It takes no momentum, which would repeat the first lucky samples after they have done their work.
     """
     if gradient_sum and signal and entropy:
         state["updates"] = state.get("updates", 0) + 1

@@ -22,7 +22,7 @@ def reasons_not_to_learn(metrics: list[dict[str, float]], patience: int = 3) -> 
         "Nearly every response hits the length cap, so the reward sees cut text. Unless you mean that, "
         "raise --max-new-tokens, or set --stop or --unfinished-penalty.": recent["finished_fraction"] < 0.05,
         "Entropy has collapsed: a prompt's responses hardly differ, so little more can be learned. If the "
-        "reward is still low, start again with a higher --temperature, or an --lr below the first ones.": (
+        "reward is still low, start again with another --seed, or an --lr of a tenth of the first ones.": (
             recent["entropy"] < max(0.05, 0.1 * metrics[0]["entropy"])
         ),
     }
