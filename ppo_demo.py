@@ -306,7 +306,8 @@ def train(algorithm_class: Any = PPO, /, **given: Any) -> Result:
             if run.evaluation_is_due():
                 dice = run.start("evaluation")
                 batch = roll_out(actor, task.held_out, task, hardware, dice.sampling)
-                run.log_evaluation(measure_policy(actor, reference, batch)[2], batch)
+                start = reference if run.step else actor  # they are equal at first, so one pass is enough
+                run.log_evaluation(measure_policy(actor, start, batch)[2], batch)
             run.save_if_due()
             if run.step == options.steps:
                 return run.finish()

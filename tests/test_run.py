@@ -58,6 +58,7 @@ def test_a_run_learns_and_writes_its_folder(settings, capsys):
     assert [row["step"] for row in evaluations] == [0, 5, 10, 12] and len(
         tiny.log(out, "samples.jsonl")
     ) == 16
+    assert evaluations[0]["kl"] == 0 and all(row["kl"] > 0 for row in evaluations[1:])
     assert set(json.loads((out / "config.json").read_text())) == {f.name for f in fields(Options)} | {
         "versions",
         "algorithm",
