@@ -167,6 +167,19 @@ def found_rate(gradient_sum: float, signal: float, entropy: float, state: State,
     return min(reach / slope, 2.5e-3) * entropy  # past that rate, slopes no longer predict a step
 
 
+def only_sharpens(scores: Tensor, log_probs: Tensor, group: int) -> bool:
+    """Whether the better responses are far likelier already: their -log pi is under half the worse ones'.
+
+    The upper layers would answer that by making the policy sure of whatever it favours, right or wrong,
+    and a policy that is sure tries nothing else. So such a batch trains only the lower half.
+    """
+    gains, surprise = (
+        leave_one_out(scores, group if group > 1 else len(scores)),
+        -log_probs.sum(-1).to(scores),
+    )
+    return bool(2 * gains.relu() @ surprise < (-gains).relu() @ surprise)
+
+
 # 5. PPO: learn from one batch of episodes.
 
 
@@ -232,13 +245,16 @@ class PPO:
 
         updates, scale = [], scheduled(step, options.steps, options.warmup_steps, options.schedule, state)
         actor_optimizer, critic_optimizer = self.optimizers.values()
+        sharpens = options.lr is None and only_sharpens(
+            batch.earned()[0], log_probs, options.samples_per_prompt
+        )
         for _ in range(options.epochs):
             for minibatch in rollout.minibatches(options.minibatches, options.samples_per_prompt, generator):
                 figures = minibatch.run_backward(self.actor_backward, self.actor)
                 if (lr := options.lr) is None:
                     signal = minibatch.signal(minibatch.advantages)
                     lr = found_rate(actor_optimizer.gradient_sum(), signal, metrics["entropy"], state)
-                actor_optimizer.step(scale * lr)
+                actor_optimizer.step(scale * lr, lower_half_only=sharpens)
 
                 # Only now the critic, so that one model's gradients exist at a time.
                 figures |= minibatch.run_backward(self.critic_backward, self.critic)

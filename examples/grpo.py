@@ -23,7 +23,16 @@ from torch import Tensor
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # to run from a clone without installing
 
 from actor import Actor
-from ppo_demo import adapted_kl_coef, found_rate, leave_one_out, main, masked_mean, policy_loss, shaped_scores
+from ppo_demo import (
+    adapted_kl_coef,
+    found_rate,
+    leave_one_out,
+    main,
+    masked_mean,
+    only_sharpens,
+    policy_loss,
+    shaped_scores,
+)
 from ppo_support.options import NoCriticOptions, option
 from ppo_support.text.episodes import average
 from ppo_support.training.batches import Batch
@@ -81,13 +90,14 @@ class GRPO:
         )
 
         updates, scale = [], scheduled(step, options.steps, options.warmup_steps, options.schedule, state)
+        sharpens = options.lr is None and only_sharpens(scores, log_probs, group)
         for _ in range(options.epochs):
             for minibatch in groups.minibatches(options.minibatches, group, generator):
                 figures = minibatch.run_backward(self.backward, self.actor)
                 if (lr := options.lr) is None:
                     signal = minibatch.signal(minibatch.advantages)
                     lr = found_rate(optimizer.gradient_sum(), signal, metrics["entropy"], state)
-                optimizer.step(scale * lr)
+                optimizer.step(scale * lr, lower_half_only=sharpens)
                 updates.append(figures | {"lr": scale * lr})
 
         metrics["kl_coef"] = state["kl_coef"]

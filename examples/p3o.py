@@ -26,7 +26,7 @@ from torch import Tensor
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # to run from a clone without installing
 
 from actor import Actor
-from ppo_demo import adapted_kl_coef, found_rate, main, shaped_scores
+from ppo_demo import adapted_kl_coef, found_rate, main, only_sharpens, shaped_scores
 from ppo_support.errors import UserError
 from ppo_support.options import NoCriticOptions, option
 from ppo_support.text.episodes import average
@@ -106,6 +106,7 @@ class P3O:
         pairs = Pairs(**vars(batch), old_log_probs=log_probs, ref_log_probs=ref_log_probs, scores=scores)
 
         updates, scale = [], scheduled(step, options.steps, options.warmup_steps, options.schedule, state)
+        sharpens = options.lr is None and only_sharpens(scores, log_probs, options.samples_per_prompt)
         for _ in range(options.epochs):
             for minibatch in pairs.minibatches(
                 options.minibatches, options.samples_per_prompt, generator, unit=2
@@ -114,7 +115,7 @@ class P3O:
                 signal = math.sqrt(figures.pop("squares") * len(minibatch.episodes))
                 if (lr := options.lr) is None:
                     lr = found_rate(optimizer.gradient_sum(), signal, metrics["entropy"], state)
-                optimizer.step(scale * lr)
+                optimizer.step(scale * lr, lower_half_only=sharpens)
                 updates.append(figures | {"lr": scale * lr})
 
         metrics["kl_coef"] = state["kl_coef"]

@@ -1,7 +1,8 @@
 """AdamW on float32 weights, whatever precision the model computes in."""
 
 import math
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Protocol
 
@@ -20,6 +21,13 @@ def scheduled(step: int, steps: int, warmup: int, shape: str, state: dict[str, f
     share = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[shape]
     state["schedule"] = min(share, state.get("schedule", 1.0))  # a run that is made longer never jumps up
     return state["schedule"]
+
+
+def upper_half(names: Iterable[str]) -> list[str]:
+    """The weights in the later half of the numbered layers, and those in no layer, like the embeddings."""
+    layers = {name: [int(number) for number in re.findall(r"\.(\d+)\.", name)][:1] for name in names}
+    last = max(max(layers.values()), default=0)
+    return [name for name, layer in layers.items() if 2 * max(layer, default=last) > last]
 
 
 class Optimizer:
@@ -67,7 +75,7 @@ class Optimizer:
             [w.grad for w in self.float32.values() if w.grad is not None], 1
         ).item()
 
-    def step(self, lr: float) -> None:
+    def step(self, lr: float, lower_half_only: bool = False) -> None:
         """Clips the gradient that `backward` has left, applies it, and clears it."""
         self.collect_gradients()
         norm = nn.utils.clip_grad_norm_(self.float32.values(), self.max_grad_norm).item()
@@ -76,6 +84,8 @@ class Optimizer:
                 "a gradient is not finite, and was not applied. Try a lower --lr, or --precision fp32."
             )
         self.steps_begun += 1
+        for name in upper_half(self.float32) if lower_half_only else []:
+            self.float32[name].grad = None  # Adam skips it
         for group in self.adam.param_groups:
             group["lr"] = lr * group.get("factor", 1)
         # With nothing to apply, Adam would still count a step, and enlarge the next ones to make up for it.
