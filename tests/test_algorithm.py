@@ -14,7 +14,7 @@ from ppo_demo import found_rate, gae, kl_penalized_rewards, leave_one_out, polic
 from ppo_support.errors import UserError
 from ppo_support.options import Options
 from ppo_support.training.batches import Batch, split_by_budget
-from ppo_support.training.optimizer import scheduled
+from ppo_support.training.optimizer import scheduled, upper_half
 from tiny import build, close
 
 TWICE = {"epochs": 2, "minibatches": 2, "samples_per_prompt": 2}
@@ -267,6 +267,46 @@ def move_on(ppo, scores, step=1):
         episode.score = score
     tiny.learn(ppo, batch, step)
     return parameters_to_vector(ppo.actor.parameters()) - before
+
+
+@pytest.mark.parametrize(
+    ("scores", "surprise", "group", "expected"),
+    [
+        ([1, 0, 0, 0], [9, 10, 20, 30], 4, True),  # 9 against 20
+        ([1, 0, 0, 0], [11, 10, 20, 30], 4, False),
+        ([1, 0, 0, 0], [9, 10, 20, 30], 1, True),  # lone samples are one group
+        ([1, 0, 0, 0], [9, 10, 20, 30], 2, False),  # 9 against 10
+        ([1, 1, 0, 0], [1, 1, 30, 30], 2, False),  # an easy prompt and a hard one say nothing
+        ([1, 0, math.nan, 0], [9, 20, 0, 20], 4, True),
+    ],
+)
+@pytest.mark.parametrize(("a", "b"), [(1, 0), (1e-6, 37)])
+def test_which_batches_only_sharpen(scores, surprise, group, expected, a, b):
+    scores = a * torch.tensor(scores, dtype=torch.float64) + b
+    log_probs = -torch.tensor(surprise)[:, None] * torch.tensor([0.25, 0.75, 0])
+    assert ppo_demo.only_sharpens(scores, log_probs, group) == expected
+
+
+def test_layers_are_told_by_their_first_number():
+    lower = ["h.0.mlp.experts.63.weight", "h.9.fc1.weight", "h.14.weight"]
+    upper = ["wte.weight", "h.15.mlp.experts.0.weight", "h.29.weight", "lm_head.weight"]
+    assert upper_half(lower + upper) == upper
+    assert upper_half(["wte.weight", "h.0.weight"]) == upper_half(["weight"]) == []
+
+
+@pytest.mark.parametrize("changes", [{}, {"lora_rank": 2}])
+@pytest.mark.parametrize(
+    ("lr", "short_wins", "rests"), [(None, True, True), (None, False, False), (1e-3, True, False)]
+)
+def test_a_batch_that_only_sharpens_trains_the_lower_half(settings, changes, lr, short_wins, rests):
+    ppo, batch = build(settings, lr=lr, **changes), tiny.batch([(3, 2), (3, 9)] * 2)
+    for episode in batch.episodes:
+        episode.score = float((len(episode.response_ids) == 2) == short_wins)
+    before = {weight: weight.clone() for weight in ppo.actor.parameters()}
+    tiny.learn(ppo, batch)
+    moved = {weight for weight, was in before.items() if not torch.equal(weight, was)}
+    first, _ = ppo.actor.model.get_decoder().layers
+    assert moved & set(first.parameters()) and (moved <= set(first.parameters())) == rests
 
 
 def test_batches_without_signal_neither_move_the_model_nor_change_its_next_step(settings):

@@ -39,6 +39,17 @@ def test_two_steps_and_two_more_equal_four(settings, tmp_path, changes):
     assert_same_run(out, tiny.run(**settings | {"out": tmp_path / "whole"}))
 
 
+def test_a_run_resumes_whose_upper_layers_have_never_moved(settings, tmp_path, monkeypatch):
+    verdicts = iter([True, True, False, True] * 2)
+    monkeypatch.setattr("ppo_demo.only_sharpens", lambda *_: next(verdicts))
+    settings |= STATEFUL | {"lr": None}
+    out = tiny.run(**settings | {"steps": 2})
+    actor = torch.load(out / "checkpoint.pt")["learners"]["actor"]
+    assert 0 < len(actor["optimizer"]) < len(actor["weights"])
+    tiny.run(resume=True, out=out, steps=4)
+    assert_same_run(out, tiny.run(**settings | {"out": tmp_path / "whole"}))
+
+
 KILLER = """
 import os, signal, sys
 import peft, ppo_demo, ppo_support.run.journal, torch, transformers.models.llama.modeling_llama
