@@ -25,7 +25,9 @@ def gradients_of_one_step(ppo, batch):
     seen = []
     for optimizer in ppo.optimizers.values():
         optimizer.adam.register_step_pre_hook(
-            lambda adam, *_: seen.extend(p.grad.flatten().clone() for p in adam.param_groups[0]["params"])
+            lambda adam, *_: seen.extend(
+                p.grad.flatten().clone() for p in adam.param_groups[0]["params"] if p.grad is not None
+            )
         )
     return tiny.learn(ppo, batch), torch.cat(seen)
 
