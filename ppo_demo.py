@@ -43,7 +43,7 @@ State = dict[str, float]  # what an algorithm remembers from step to step
 
 def leave_one_out(scores: Tensor, group: int) -> Tensor:
     """Each row of [B, ...] less the mean of the others in its group. NaN means no score, and becomes 0."""
-    scores = scores.unflatten(0, (-1, group))
+    scores = scores.unflatten(0, (-1, group if group > 1 else len(scores)))  # lone samples are one group
     scores = scores - scores.nanmedian(1, keepdim=True).values  # so that equal scores give exactly 0
     n = scores.isfinite().sum(1, keepdim=True)
     return ((scores - scores.nanmean(1, keepdim=True)) * n / (n - 1)).nan_to_num(0).flatten(0, 1)
@@ -173,10 +173,7 @@ def only_sharpens(scores: Tensor, log_probs: Tensor, group: int) -> bool:
     The upper layers would answer that by making the policy sure of whatever it favours, right or wrong,
     and a policy that is sure tries nothing else. So such a batch trains only the lower half.
     """
-    gains, surprise = (
-        leave_one_out(scores, group if group > 1 else len(scores)),
-        -log_probs.sum(-1).to(scores),
-    )
+    gains, surprise = leave_one_out(scores, group), -log_probs.sum(-1).to(scores)  # [B], [B]
     return bool(2 * gains.relu() @ surprise < (-gains).relu() @ surprise)
 
 
@@ -269,7 +266,7 @@ class PPO:
         options, mask, unit = self.options, batch.action_mask, 1.0
         scores, token_scores = shaped_scores(batch, options, self.state)
         if options.normalize == "scores":
-            group = options.samples_per_prompt if options.samples_per_prompt > 1 else len(scores)
+            group = options.samples_per_prompt
             scores, token_scores = leave_one_out(scores, group), leave_one_out(token_scores, group)
             unit = running_spread(scores, self.state)
         beta = self.state["kl_coef"] * (unit if options.kl_coef is None else 1)
