@@ -224,17 +224,19 @@ class PPO:
 
     def learn(self, batch: Batch, step: int, generator: torch.Generator) -> dict[str, float]:
         options, state, mask = self.options, self.state, batch.action_mask
+        group = options.samples_per_prompt
         log_probs, ref_log_probs, metrics = measure_policy(self.actor, self.reference, batch)
         values = batch.infer(self.critic)
 
-        rewards, metrics["kl_coef"] = self.rewards(batch, log_probs, ref_log_probs)
+        scores, token_scores = shaped_scores(batch, options, state)
+        rewards, metrics["kl_coef"] = self.rewards(scores, token_scores, log_probs, ref_log_probs, mask)
         advantages, returns = gae(rewards, values, mask, options.gamma, options.lam)
         unexplained = masked_variance(advantages, mask) / masked_variance(returns, mask)
         metrics["explained_variance"] = 1 - unexplained.nan_to_num(1, 1).item()
         if options.normalize == "advantages":
             advantages = whiten(advantages, mask)
         elif options.kl_coef is None:  # equal scores teach nothing. Only a given beta is charged on them too
-            advantages = advantages * batch.scores_differ(options.samples_per_prompt)
+            advantages = advantages * batch.scores_differ(group, options.unfinished_penalty)
         batch.credit(advantage=advantages, value=values)  # for report.html
         rollout = Rollout(
             **vars(batch), old_log_probs=log_probs, old_values=values, advantages=advantages, returns=returns
@@ -242,11 +244,9 @@ class PPO:
 
         updates, scale = [], scheduled(step, options.steps, options.warmup_steps, options.schedule, state)
         actor_optimizer, critic_optimizer = self.optimizers.values()
-        sharpens = options.lr is None and only_sharpens(
-            batch.earned()[0], log_probs, options.samples_per_prompt
-        )
+        sharpens = options.lr is None and only_sharpens(scores, log_probs, group)
         for _ in range(options.epochs):
-            for minibatch in rollout.minibatches(options.minibatches, options.samples_per_prompt, generator):
+            for minibatch in rollout.minibatches(options.minibatches, group, generator):
                 figures = minibatch.run_backward(self.actor_backward, self.actor)
                 if (lr := options.lr) is None:
                     signal = minibatch.signal(minibatch.advantages)
@@ -261,12 +261,12 @@ class PPO:
         state["kl_coef"] = adapted_kl_coef(state["kl_coef"], metrics["kl"], options.kl_target)
         return metrics | average(updates)
 
-    def rewards(self, batch: Batch, log_probs: Tensor, ref_log_probs: Tensor) -> tuple[Tensor, float]:
+    def rewards(
+        self, scores: Tensor, token_scores: Tensor, log_probs: Tensor, ref_log_probs: Tensor, mask: Tensor
+    ) -> tuple[Tensor, float]:
         """r_t [B, A], with the scores' offset and unit taken out; and beta, in the scores' unit."""
-        options, mask, unit = self.options, batch.action_mask, 1.0
-        scores, token_scores = shaped_scores(batch, options, self.state)
+        options, group, unit = self.options, self.options.samples_per_prompt, 1.0
         if options.normalize == "scores":
-            group = options.samples_per_prompt
             scores, token_scores = leave_one_out(scores, group), leave_one_out(token_scores, group)
             unit = running_spread(scores, self.state)
         beta = self.state["kl_coef"] * (unit if options.kl_coef is None else 1)

@@ -311,6 +311,21 @@ def test_a_batch_that_only_sharpens_trains_the_lower_half(settings, changes, lr,
     assert moved & set(first.parameters()) and (moved <= set(first.parameters())) == rests
 
 
+@pytest.mark.parametrize("samples", [1, 4])
+def test_the_unfinished_penalty_teaches_as_the_same_reward_would(settings, samples):
+    def learned(penalty):
+        torch.manual_seed(0)
+        ppo = build(settings, lr=None, unfinished_penalty=penalty, samples_per_prompt=samples)
+        batch = tiny.batch([(3, 2), (3, 9)] * 2)
+        for episode in batch.episodes:
+            episode.finished = len(episode.response_ids) == 2
+            episode.score = 0.0 if penalty else episode.finished - 1.0
+        tiny.learn(ppo, batch)
+        return parameters_to_vector(ppo.actor.parameters())
+
+    assert torch.equal(learned(penalty=1.0), learned(penalty=0.0))
+
+
 def test_batches_without_signal_neither_move_the_model_nor_change_its_next_step(settings):
     prompt, late = build(settings, lr=None), build(settings, lr=None)
     assert not any(move_on(late, [1, 1, 1, 1], step).any() for step in (1, 2))

@@ -83,11 +83,14 @@ class Batch:
         mean_square = (advantages * self.action_mask).square().sum().item() / self.count_actions()
         return mean_square**0.5 * len(self.episodes) / self.count_actions()
 
-    def scores_differ(self, group: int) -> Tensor:
+    def scores_differ(self, group: int, unfinished_penalty: float = 0.0) -> Tensor:
         """[B, 1] whether they do in each row's group. Lone samples are one group."""
         size = group if group > 1 else len(self.episodes)
         groups = [self.episodes[start : start + size] for start in range(0, len(self.episodes), size)]
-        kinds = [{(e.score, *e.token_scores) for e in each if e.score is not None} for each in groups]
+        kinds = [
+            {(e.score, unfinished_penalty * e.finished, *e.token_scores) for e in each if e.score is not None}
+            for each in groups
+        ]
         return self.action_mask.new_tensor([[len(each) > 1] for each in kinds for _ in range(size)])
 
     def credit(self, **figures: Tensor) -> None:
