@@ -8,7 +8,7 @@ demo: $(VENV)/.installed
 	$(PYTHON) ppo_demo.py $(ARGS)
 
 test: $(VENV)/.installed-dev
-	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q -n 2 --dist worksteal $(ARGS)
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q -n 2 $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(PYTHON) -m ruff check .
