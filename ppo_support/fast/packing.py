@@ -14,6 +14,7 @@ import functools
 import math
 from collections import defaultdict
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 import torch
@@ -43,20 +44,22 @@ def pack(input_ids: Tensor, mask: Tensor, cache: Any) -> tuple[Tensor, Tensor, P
 
 
 def prefix_tree(input_ids: Tensor, mask: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    rows = [ids[real].tolist() for ids, real in zip(input_ids, mask, strict=True)]
+    rows = list(map(list, map(compress, input_ids.tolist(), mask.tolist())))  # without their padding
     tokens: list[int] = []
     positions: list[int] = []
     path: list[int] = []  # where the previous row's tokens are
-    index, ends = torch.zeros_like(input_ids), input_ids.new_zeros(input_ids.numel())
+    paths: dict[int, list[int]] = {}
+    ends: dict[int, int] = {}
     for row in sorted(range(len(rows)), key=rows.__getitem__):  # sorted rows are in depth-first order
         shared = shared_length(rows[row], [tokens[i] for i in path])
         new = rows[row][shared:]
-        path = path[:shared] + list(range(len(tokens), len(tokens) + len(new)))
+        path = paths[row] = path[:shared] + list(range(len(tokens), len(tokens) + len(new)))
         tokens += new
         positions += range(shared, shared + len(new))
-        index[row, mask[row]] = index.new_tensor(path)
-        ends[index.new_tensor(path)] = len(tokens)
-    return index.new_tensor(tokens), index.new_tensor(positions), ends[: len(tokens)], index
+        ends |= dict.fromkeys(path, len(tokens))
+    index = torch.zeros_like(input_ids)
+    index[mask] = index.new_tensor([place for row in range(len(rows)) for place in paths[row]])
+    return index.new_tensor(tokens), index.new_tensor(positions), index.new_tensor([*ends.values()]), index
 
 
 def attention_blocks(ends: Tensor) -> tuple[Tensor, Tensor, list[Tensor]]:

@@ -175,6 +175,9 @@ def split_by_budget(episodes: list[Episode], hardware: Hardware, unit: int = 1) 
 
     parts: list[list[int]] = [[]]
     firsts = sorted(ranks.share(list(range(0, len(episodes), unit))), key=size)
+    everything = [first + i for first in firsts for i in range(unit)]
+    if everything and not overflows(everything):  # spares asking again for each row
+        return [everything]
     for _, group in groupby(firsts, key=lambda first: episodes[first].prompt_ids):
         rows = [first + i for first in group for i in range(unit)]
         for start in range(0, len(rows), unit):
