@@ -19,11 +19,14 @@ lint: $(VENV)/.installed-dev
 gpu-check:
 	$(or $(wildcard $(PYTHON)),python3) -m benchmarks.gpu_check
 
-$(VENV)/.installed: requirements.txt
+$(PYTHON):
 	python3 -m venv $(VENV)
+
+$(VENV)/.installed: requirements.txt | $(PYTHON)
 	$(PYTHON) -m pip install -q -r requirements.txt
 	touch $@
 
-$(VENV)/.installed-dev: $(VENV)/.installed pyproject.toml
-	$(PYTHON) -m pip install -q -e '.[dev]'
+$(VENV)/.installed-dev: requirements.txt pyproject.toml | $(PYTHON)
+	$(PYTHON) -m pip install -q uv
+	$(PYTHON) -m uv pip install -q -e '.[dev]'
 	touch $@

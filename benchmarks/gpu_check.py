@@ -6,6 +6,7 @@ It needs no network. Without a GPU the same code runs at a tiny size.
 """
 
 import importlib.util
+import multiprocessing
 import subprocess
 import sys
 import tempfile
@@ -53,6 +54,8 @@ def main() -> None:
     rows = ROWS | ({"TRL's work": TRLS_WORK, "TRL 1.12": TRLS_WORK} if has_trl else {})
     tiny = qwen_config(hidden_size=56, intermediate_size=64, num_hidden_layers=2, vocab_size=2000)
     shape, sizes = (None, {}) if has_gpu else (tiny, {"max_new_tokens": 4})
+    start_method = "spawn" if has_gpu else "forkserver"  # which imports only once, but can break CUDA
+    multiprocessing.set_forkserver_preload(["benchmarks.gpu_check"])
 
     packages = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "peft"))
     tests = f"the GPU tests {'FAILED' if failed else 'passed'}" if has_gpu else "tiny sizes, and no GPU tests"
@@ -64,7 +67,7 @@ def main() -> None:
             options = replace(default, out=f"{folder}/{number}", **changes)
             work = (run_trl, options, [8, 8]) if name == "TRL 1.12" else (run_ours, options)
             try:
-                step = in_new_process(*work)[-1]  # the first warms up
+                step = in_new_process(*work, start_method=start_method)[-1]  # the first warms up
             except Exception as error:  # TRL, or its work, may not fit a small card
                 failed |= name in ROWS or not has_gpu
                 print(f"| {name} | failed: {' '.join(str(error).split()):.200} |")

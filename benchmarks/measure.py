@@ -43,9 +43,8 @@ class Stopwatch(Counter):
         setattr(owner, function, timed)
 
 
-def in_new_process(function: Callable, *args: Any) -> Any:
-    spawn = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, spawn, quiet) as pool:
+def in_new_process(function: Callable, *args: Any, start_method: str = "spawn") -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context(start_method), quiet) as pool:
         return pool.submit(function, *args).result()
 
 
