@@ -44,12 +44,12 @@ def pack(input_ids: Tensor, mask: Tensor, cache: Any) -> tuple[Tensor, Tensor, P
 
 
 def prefix_tree(input_ids: Tensor, mask: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    rows = list(map(list, map(compress, input_ids.tolist(), mask.tolist())))  # without their padding
+    rows = [list(compress(ids, real)) for ids, real in zip(input_ids.tolist(), mask.tolist(), strict=True)]
     tokens: list[int] = []
     positions: list[int] = []
     path: list[int] = []  # where the previous row's tokens are
-    paths: dict[int, list[int]] = {}
-    ends: dict[int, int] = {}
+    paths: dict[int, list[int]] = {}  # the same for each row
+    ends: dict[int, int] = {}  # its keys arrive in order
     for row in sorted(range(len(rows)), key=rows.__getitem__):  # sorted rows are in depth-first order
         shared = shared_length(rows[row], [tokens[i] for i in path])
         new = rows[row][shared:]
