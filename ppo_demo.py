@@ -233,10 +233,12 @@ class PPO:
         advantages, returns = gae(rewards, values, mask, options.gamma, options.lam)
         unexplained = masked_variance(advantages, mask) / masked_variance(returns, mask)
         metrics["explained_variance"] = 1 - unexplained.nan_to_num(1, 1).item()
+        differ = batch.scores_differ(scores, token_scores, group)
+        metrics["signal_fraction"] = differ.float().mean().item()
         if options.normalize == "advantages":
             advantages = whiten(advantages, mask)
         elif options.kl_coef is None:  # equal scores teach nothing. Only a given beta is charged on them too
-            advantages = advantages * batch.scores_differ(group, options.unfinished_penalty)
+            advantages = advantages * differ
         batch.credit(advantage=advantages, value=values)  # for report.html
         rollout = Rollout(
             **vars(batch), old_log_probs=log_probs, old_values=values, advantages=advantages, returns=returns

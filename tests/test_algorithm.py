@@ -385,6 +385,16 @@ def test_groups_with_equal_scores_need_no_backward_unless_beta_is_given(settings
     assert sum(seen) == rows
 
 
+def test_scores_that_the_clip_makes_equal_are_no_signal(settings):
+    ppo, batch = build(settings, lr=None, samples_per_prompt=2, score_clip=1.0), tiny.batch()
+    for step, scores, share in ((1, [0, 2, 3, 4], 0.5), (2, [2, 5, -3, -4], 0)):
+        before = parameters_to_vector(ppo.actor.parameters())
+        for episode, score in zip(batch.episodes, scores, strict=True):
+            episode.score = score
+        assert tiny.learn(ppo, batch, step)["signal_fraction"] == share
+        assert torch.equal(parameters_to_vector(ppo.actor.parameters()), before) == (share == 0)
+
+
 def test_token_scores_enter_at_their_own_positions(settings):
     ppo, batch = build(settings, samples_per_prompt=2, lam=0), tiny.batch([(2, 3), (2, 2)])
     for episode, tokens, end in zip(batch.episodes, ([3, 0, 1], [0, 2]), (2, 0), strict=True):

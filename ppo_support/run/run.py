@@ -172,9 +172,8 @@ class Run:
 
     def log_step(self, metrics: dict[str, float], batch: Batch) -> None:
         self.working, step = False, self.step + 1
-        metrics["signal_fraction"] = (
-            batch.scores_differ(self.options.samples_per_prompt).float().mean().item()
-        )
+        differ = batch.scores_differ(*batch.earned(), self.options.samples_per_prompt)
+        metrics.setdefault("signal_fraction", differ.float().mean().item())  # PPO's is of its shaped scores
         metrics["seconds"] = time.perf_counter() - self.clock
         ranks.on_first(lambda: self.journal.log_step(step, metrics))
         self.step = step

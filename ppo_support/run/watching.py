@@ -16,9 +16,8 @@ def reasons_not_to_learn(metrics: list[dict[str, float]], patience: int = 3) -> 
     recent = average(metrics[-patience:])
     reasons = {
         "Every score is equal among a prompt's responses, so there is nothing to learn. Check the reward on "
-        "samples.jsonl, or give partial credit, easier prompts or more --samples-per-prompt.": (
-            not any(row.get("signal_fraction", 1) for row in metrics)
-        ),
+        "samples.jsonl and any --score-clip, or give partial credit, easier prompts or more "
+        "--samples-per-prompt.": not any(row.get("signal_fraction", 1) for row in metrics),
         "Nearly every response hits the length cap, so the reward sees cut text. Unless you mean that, "
         "raise --max-new-tokens, or set --stop or --unfinished-penalty.": recent["finished_fraction"] < 0.05,
         "Entropy has collapsed: a prompt's responses hardly differ, so little more can be learned. If the "

@@ -83,15 +83,12 @@ class Batch:
         mean_square = (advantages * self.action_mask).square().sum().item() / self.count_actions()
         return mean_square**0.5 * len(self.episodes) / self.count_actions()
 
-    def scores_differ(self, group: int, unfinished_penalty: float = 0.0) -> Tensor:
-        """[B, 1] whether they do in each row's group. Lone samples are one group."""
-        size = group if group > 1 else len(self.episodes)
-        groups = [self.episodes[start : start + size] for start in range(0, len(self.episodes), size)]
-        kinds = [
-            {(e.score, unfinished_penalty * e.finished, *e.token_scores) for e in each if e.score is not None}
-            for each in groups
-        ]
-        return self.action_mask.new_tensor([[len(each) > 1] for each in kinds for _ in range(size)])
+    def scores_differ(self, scores: Tensor, token_scores: Tensor, group: int) -> Tensor:
+        """[B, 1] whether they do in each row's group. Lone samples are one group, and NaN is no score."""
+        size = group if group > 1 else len(scores)
+        groups = torch.cat([scores[:, None], token_scores], 1).unflatten(0, (-1, size))
+        differ = ((groups - groups.nanmedian(1, keepdim=True).values).abs() > 0).any((1, 2))
+        return differ.repeat_interleave(size)[:, None].to(self.action_mask.device)
 
     def credit(self, **figures: Tensor) -> None:
         """Keeps [B, A] numbers with the episodes."""
