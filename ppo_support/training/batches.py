@@ -5,10 +5,11 @@ at once, and changes nothing but rounding. Sizes come from Python lists, so a GP
 """
 
 import functools
+from bisect import bisect
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby, pairwise
+from itertools import pairwise
 from typing import Any, Self
 
 import torch
@@ -170,16 +171,15 @@ def split_by_budget(episodes: list[Episode], hardware: Hardware, unit: int = 1) 
             prompts = 1 + sum(a.prompt_ids != b.prompt_ids for a, b in pairwise(part))
         return prompts * prompt_width + len(part) * actions > hardware.micro_batch_tokens
 
-    parts: list[list[int]] = [[]]
+    def first_part(rows: list[int]) -> list[int]:  # ends with a prompt's last sample, if that fits
+        ends = range(unit, len(rows) + 1, unit)
+        ends = ends[: max(1, bisect(ends, False, key=lambda end: overflows(rows[:end])))]
+        prompts = [episodes[row].prompt_ids for row in rows] + [[]]
+        return rows[: max((end for end in ends if prompts[end - unit] != prompts[end]), default=ends[-1])]
+
     firsts = sorted(ranks.share(list(range(0, len(episodes), unit))), key=size)
-    everything = [first + i for first in firsts for i in range(unit)]
-    if everything and not overflows(everything):  # spares asking again for each row
-        return [everything]
-    for _, group in groupby(firsts, key=lambda first: episodes[first].prompt_ids):
-        rows = [first + i for first in group for i in range(unit)]
-        for start in range(0, len(rows), unit):
-            # A prompt's samples join a part all together, or else begin their own.
-            if overflows(parts[-1] + (rows[start : start + unit] if start else rows)):
-                parts.append([])
-            parts[-1] += rows[start : start + unit]
-    return [part for part in parts if part]
+    rows, parts = [first + i for first in firsts for i in range(unit)], []
+    while rows:
+        parts.append(first_part(rows))
+        del rows[: len(parts[-1])]
+    return parts
