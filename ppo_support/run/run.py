@@ -172,8 +172,9 @@ class Run:
 
     def log_step(self, metrics: dict[str, float], batch: Batch) -> None:
         self.working, step = False, self.step + 1
-        differ = batch.scores_differ(*batch.earned(), self.options.samples_per_prompt)
-        metrics.setdefault("signal_fraction", differ.float().mean().item())  # PPO's is of its shaped scores
+        if "signal_fraction" not in metrics:  # PPO gives its own, of the shaped scores
+            differ = batch.scores_differ(*batch.earned(), self.options.samples_per_prompt)
+            metrics["signal_fraction"] = differ.float().mean().item()
         metrics["seconds"] = time.perf_counter() - self.clock
         ranks.on_first(lambda: self.journal.log_step(step, metrics))
         self.step = step
